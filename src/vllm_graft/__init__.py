@@ -1,0 +1,1 @@
+"""Patches that make a vendor's frozen vLLM serve current models."""

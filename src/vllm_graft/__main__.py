@@ -1,0 +1,3 @@
+from vllm_graft.cli import main
+
+raise SystemExit(main())

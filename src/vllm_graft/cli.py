@@ -1,0 +1,110 @@
+"""The `vllm-graft` command."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from vllm_graft.errors import GraftError
+from vllm_graft.patching import tree as patching
+from vllm_graft.paths import vendored_trees
+
+VLLM_VERSION = "0.6.3"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_TREE_COMMANDS = {
+    "patch": "apply the patches, or upgrade older ones",
+    "check": "exit 0 only if the tree is fully patched",
+    "diff": "print what the patches change",
+    "revert": "restore the original files",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    args, vllm_flags = parser.parse_known_args(argv)
+    if vllm_flags and args.command != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(vllm_flags)}")
+    try:
+        if args.command == "serve":
+            _serve(vllm_flags, args.sdist)
+        if args.command == "vendor":
+            print(_vendored(args.sdist).parent)
+            return 0
+        return _edit_tree(args.command, args.tree or _default_tree())
+    except (GraftError, OSError) as error:
+        print(f"vllm-graft: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vllm-graft", description="Patch a frozen vLLM and serve current models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    serve = commands.add_parser(
+        "serve",
+        help="serve a model over the OpenAI API",
+        usage="%(prog)s [MODEL] [--sdist FILE] [vLLM flags]",
+        description=f"MODEL is a folder or a Hugging Face name (default: {DEFAULT_MODEL}). "
+        "Other flags, such as --host, --port, --dtype, -tp and --max-model-len, go to vLLM's server.",
+        allow_abbrev=False,
+    )
+    vendor = commands.add_parser("vendor", help="unpack and patch the pinned vLLM; print its folder for PYTHONPATH")
+    for command in (serve, vendor):
+        command.add_argument("--sdist", type=Path, metavar="FILE", help=f"a local vllm-{VLLM_VERSION}.tar.gz")
+    for name, summary in _TREE_COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary).add_argument(
+            "--tree", type=Path, metavar="DIR", help="a vllm package folder (default: the installed, else the vendored)"
+        )
+    return parser
+
+
+def _edit_tree(command: str, tree: Path) -> int:
+    if command == "diff":
+        sys.stdout.write(patching.diff(tree))
+    elif command == "check":
+        stale = patching.check(tree)
+        print(f"{tree} is not fully patched: {', '.join(stale)}" if stale else f"{tree} is fully patched")
+        return int(bool(stale))
+    else:
+        changed = patching.patch(tree) if command == "patch" else patching.revert(tree)
+        print(f"{tree}: {len(changed)} files changed")
+    return 0
+
+
+def _installed_tree() -> Path | None:
+    spec = importlib.util.find_spec("vllm")
+    return Path(spec.origin).parent if spec and spec.origin else None  # a bare folder named vllm has no origin
+
+
+def _default_tree() -> Path:
+    tree = _installed_tree() or vendored_trees() / VLLM_VERSION / "vllm"
+    if not tree.exists():
+        raise GraftError("vLLM is neither installed nor vendored; run `vllm-graft vendor`, or pass --tree")
+    return tree
+
+
+def _vendored(sdist: Path | None) -> Path:
+    from vllm_graft.vendoring import vendor  # needs more than the standard library
+
+    tree = vendor(VLLM_VERSION, vendored_trees(), sdist)
+    patching.patch(tree)
+    return tree
+
+
+def _serve(flags: list[str], sdist: Path | None) -> None:
+    environment = dict(os.environ)
+    installed = _installed_tree()
+    if installed and patching.is_recorded(installed):
+        if patching.check(installed):
+            raise GraftError(f"{installed} has other patches than this release's; run `vllm-graft patch`")
+    else:
+        if installed:
+            print(f"vllm-graft: {installed} is not patched, so the pinned source serves instead", file=sys.stderr)
+        search_path = [str(_vendored(sdist).parent), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+
+    # vLLM takes the last --model, so one among the flags wins over the default.
+    model, flags = (flags[0], flags[1:]) if flags and not flags[0].startswith("-") else (DEFAULT_MODEL, flags)
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, *flags]
+    os.execve(sys.executable, command, environment)

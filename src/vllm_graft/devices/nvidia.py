@@ -1,0 +1,33 @@
+"""NVIDIA GPUs."""
+
+import torch
+
+from vllm_graft.devices.device import Device
+from vllm_graft.devices.tiles import Tile, Tiles
+
+# The fastest of `python -m benchmarks.tiles` on an H100.
+_HOPPER = {
+    64: Tiles(Tile(128, 64, 8, 3, 1, 2), Tile(16, 64, 4, 3, 4, 2), Tile(128, 128, 8)),
+    128: Tiles(Tile(128, 64, 8, 3, 1, 2), Tile(16, 64, 4, 3, 2, 2), Tile(128, 128, 8)),
+    256: Tiles(Tile(128, 64, 8, 3, 1, 2), Tile(16, 64, 4, 3, 1, 2), Tile(128, 128, 8)),
+}
+# Not measured: the usual FlashAttention shapes for cards with matrix units.
+_OTHERS = {
+    128: Tiles(Tile(64, 64, 4, 2, 2), Tile(16, 64, 4, 2, 2), Tile(64, 64, 4)),
+    256: Tiles(Tile(64, 32, 4, 2), Tile(16, 32, 4, 2, 2), Tile(64, 64, 8)),
+}
+
+
+def describe() -> Device:
+    card = torch.cuda.get_device_properties(0)
+    return Device(
+        name=card.name,
+        torch_type="cuda",
+        collectives="nccl",
+        one_pass_keys=4096,
+        multiprocessors=card.multi_processor_count,
+        shared_memory=getattr(card, "shared_memory_per_block_optin", Device.shared_memory),  # torch 2.6 on
+        tiles=_HOPPER if card.major == 9 else _OTHERS,
+        graphs=True,
+        bfloat16=card.major >= 8,
+    )

@@ -1,0 +1,59 @@
+"""Attention tiles: a device's table, shrunk until they fit its shared memory."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_graft.devices.device import Device
+
+_SMALLEST = 16  # tl.dot takes nothing narrower
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int  # query rows: tokens times the heads that share a KV head
+    keys: int
+    warps: int
+    stages: int = 1
+    residents: int = 1  # programs that run on one multiprocessor at a time
+    buffers: int = 1  # copies of the key and value tiles that Triton's pipeline keeps for `stages`
+
+    def shared_memory(self, head_size: int, itemsize: int) -> int:
+        return (self.rows + 2 * self.keys * self.buffers) * padded(head_size) * itemsize
+
+
+@dataclass(frozen=True)
+class Tiles:
+    prefill: Tile
+    decode: Tile
+    prefix_prefill: Tile  # vLLM's own kernel, whose BLOCK is both `rows` and `keys`
+
+
+UNTUNED = Tiles(prefill=Tile(32, 32, 4), decode=Tile(16, 32, 4, residents=2), prefix_prefill=Tile(32, 32, 4))
+
+
+def padded(size: int) -> int:
+    return max(_SMALLEST, 1 << (size - 1).bit_length())
+
+
+def tuned_tiles(device: "Device", head_size: int, itemsize: int) -> Tiles:
+    served_by = min((size for size in device.tiles if size >= head_size), default=None)
+    return fitted(UNTUNED if served_by is None else device.tiles[served_by], device, head_size, itemsize)
+
+
+def fitted(tiles: Tiles, device: "Device", head_size: int, itemsize: int) -> Tiles:
+    def fit(tile: Tile) -> Tile:
+        if itemsize > 2:  # float32 has no matrix units to keep fed, and needs twice the registers
+            tile = replace(_halved(tile), stages=1, buffers=1)
+        while tile.shared_memory(head_size, itemsize) > device.shared_memory:
+            smaller = replace(tile, stages=1, buffers=1) if tile.stages > 1 else _halved(tile)
+            if smaller == tile:
+                break
+            tile = smaller
+        return tile
+
+    return Tiles(fit(tiles.prefill), fit(tiles.decode), fit(tiles.prefix_prefill))
+
+
+def _halved(tile: Tile) -> Tile:
+    return replace(tile, rows=max(_SMALLEST, tile.rows // 2), keys=max(_SMALLEST, tile.keys // 2))
