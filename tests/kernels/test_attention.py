@@ -25,6 +25,7 @@ VARIANTS = {
     "one kv head, size 256": {"kv_heads": 1, "head_size": 256},
     "ungrouped, size 80": {"kv_heads": 4, "head_size": 80},
     "group of 3, size 128": {"heads": 6, "head_size": 128},
+    "eight kv heads": {"heads": 8, "kv_heads": 8},
     "window": {"window": 37},
     "alibi": {"alibi": True},
     "soft cap": {"soft_cap": 2.0},
@@ -60,7 +61,9 @@ def test_pregathered(spec, workspace):
     assert problem(spec, PREFILLS).error(Pregathered, workspace=workspace) < TOLERANCE[spec.dtype]
 
 
-@pytest.mark.parametrize("options", [{"one_pass_keys": 0}, {"one_pass_keys": 0, "workspace": 1 << 18}, {"one_pass_keys": 9999}])
+@pytest.mark.parametrize(
+    "options", [{"one_pass_keys": 0}, {"one_pass_keys": 0, "workspace": 1 << 18}, {"one_pass_keys": 9999}]
+)
 @pytest.mark.parametrize("sizes", [DECODES, [(1, 1100), (1, 900)], [(1, 1500)]])
 @pytest.mark.parametrize("shuffled", [True, False])
 def test_partitioned(spec, options, sizes, shuffled):
@@ -96,7 +99,7 @@ def test_partitioned_does_the_same_ops_for_any_number_of_sequences():
 
 
 def test_neighbouring_blocks_are_not_gathered():
-    case = problem(make_spec(kv_heads=1), [(1, 2000)], shuffled=False)
+    case = problem(make_spec(), [(1, 2000)], shuffled=False)
     with Ops() as seen:
         case.run(case.build(Partitioned, one_pass_keys=0))
     assert "index_select" not in seen.names
@@ -149,7 +152,9 @@ def tiled_error(spec, sizes, kind, **options):
 
 @needs_triton
 def test_triton_prefill(spec):
-    assert tiled_error(spec, [(1, 0), (17, 16), (2, 31), (40, 70)], "prefill", multiprocessors=1) < TOLERANCE[spec.dtype]
+    assert (
+        tiled_error(spec, [(1, 0), (17, 16), (2, 31), (40, 70)], "prefill", multiprocessors=1) < TOLERANCE[spec.dtype]
+    )
 
 
 @needs_triton
@@ -164,6 +169,18 @@ def test_triton_splits_a_short_query_on_a_long_context():
     spec, sizes = make_spec(heads=2, kv_heads=1), [(9, 1500)]
     assert len(problem(spec, sizes).build(Tiled, tile=Tile(64, 64, 4), multiprocessors=4).jobs) == 4
     assert tiled_error(spec, sizes, "prefill", multiprocessors=4) < 2e-5
+
+
+@needs_triton
+@pytest.mark.parametrize(("shuffled", "sizes"), [(False, [(70, 200), (9, 300)]), (True, [(100, 300), (120, 70)])])
+def test_triton_with_bulk_copies(shuffled, sizes):
+    from vllm_graft.kernels.attention.tiled import Tiled
+
+    case = problem(make_spec(heads=64, head_size=16, dtype=torch.float16), sizes, shuffled=shuffled, unused=torch.nan)
+    options = {"tile": Tile(128, 64, 8, 3, bulk=True), "multiprocessors": 1}
+    built = case.build(Tiled, **options)
+    assert (built.bulk, built.gather) == (True, shuffled)
+    assert case.error(Tiled, **options) < TOLERANCE[torch.float16]
 
 
 @needs_triton

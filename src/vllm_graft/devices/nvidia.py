@@ -7,9 +7,9 @@ from vllm_graft.devices.tiles import Tile, Tiles
 
 # The fastest of `python -m benchmarks.tiles` on an H100.
 _HOPPER = {
-    64: Tiles(Tile(128, 64, 8, 3, 1, 2), Tile(16, 64, 4, 3, 4, 2), Tile(128, 128, 8)),
-    128: Tiles(Tile(128, 64, 8, 3, 1, 2), Tile(16, 64, 4, 3, 2, 2), Tile(128, 128, 8)),
-    256: Tiles(Tile(128, 64, 8, 3, 1, 2), Tile(16, 64, 4, 3, 1, 2), Tile(128, 128, 8)),
+    64: Tiles(Tile(64, 128, 4, 5, 2, bulk=True), Tile(16, 32, 4, 5, 4), Tile(128, 128, 8)),
+    128: Tiles(Tile(128, 128, 8, 5, 1, bulk=True), Tile(16, 64, 4, 5, 2), Tile(128, 128, 8)),
+    256: Tiles(Tile(128, 64, 8, 3, 1, bulk=True), Tile(16, 32, 4, 5, 2), Tile(128, 128, 8)),
 }
 # Not measured: the usual FlashAttention shapes for cards with matrix units.
 _OTHERS = {

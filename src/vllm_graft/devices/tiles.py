@@ -16,10 +16,12 @@ class Tile:
     warps: int
     stages: int = 1
     residents: int = 1  # programs that run on one multiprocessor at a time
-    buffers: int = 1  # copies of the key and value tiles that Triton's pipeline keeps for `stages`
+    bulk: bool = False  # load through the bulk copy engine (TMA) where the keys allow
 
     def shared_memory(self, head_size: int, itemsize: int) -> int:
-        return (self.rows + 2 * self.keys * self.buffers) * padded(head_size) * itemsize
+        # Triton spends every other stage on the block table, and keeps one more copy for asynchronous matmuls.
+        copies = 1 if self.stages == 1 else max(1, (self.stages - 1) // 2) + (self.rows >= 64)
+        return (self.rows + 2 * self.keys * copies) * padded(head_size) * itemsize
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,11 @@ def tuned_tiles(device: "Device", head_size: int, itemsize: int) -> Tiles:
 
 def fitted(tiles: Tiles, device: "Device", head_size: int, itemsize: int) -> Tiles:
     def fit(tile: Tile) -> Tile:
-        if itemsize > 2:  # float32 has no matrix units to keep fed, and needs twice the registers
-            tile = replace(_halved(tile), stages=1, buffers=1)
+        if itemsize > 2:  # float32 has no matrix units to keep fed, and a larger tile spills registers
+            side = 16 if head_size > 128 else 32
+            tile = Tile(min(tile.rows, side), min(tile.keys, side), 4, residents=tile.residents)
         while tile.shared_memory(head_size, itemsize) > device.shared_memory:
-            smaller = replace(tile, stages=1, buffers=1) if tile.stages > 1 else _halved(tile)
+            smaller = replace(tile, stages=1) if tile.stages > 1 else _halved(tile)
             if smaller == tile:
                 break
             tile = smaller

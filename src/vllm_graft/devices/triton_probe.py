@@ -45,13 +45,23 @@ def judge(device: Device, trial: Path = _TRIAL, time_limit: float = TIME_LIMIT_S
 
     # A vendor may ship Triton under another name, so its files identify it as well as its version.
     versions = [found.version for found in importlib.metadata.distributions(name="triton")]
-    key = [device.name, torch.__version__, versions, _installed_at("triton"), sys.version, interpreted, trial.read_text()]
+    key = [
+        device.name,
+        torch.__version__,
+        versions,
+        _installed_at("triton"),
+        sys.version,
+        interpreted,
+        trial.read_text(),
+    ]
     stored = cache_folder() / "triton" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
     with suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(stored.read_bytes()))
 
     failure = _run(trial, device.torch_type, time_limit)
-    result = Verdict(False, f"{failure} (delete {stored} to try again)") if failure else Verdict(True, "its trial passed")
+    result = (
+        Verdict(False, f"{failure} (delete {stored} to try again)") if failure else Verdict(True, "its trial passed")
+    )
     with suppress(OSError):  # with a read-only home, the trial runs at each start
         stored.parent.mkdir(parents=True, exist_ok=True)
         stored.write_text(json.dumps(asdict(result)))

@@ -2,114 +2,127 @@
 
 Every context is cut into partitions of one size. They form the batch of one matmul, whichever sequence they belong
 to, and are merged by log-sum-exp. Short contexts take one pass: a partition each, and no merge.
+
+A matmul's batch has one stride, so it can step through partitions or through KV heads, but not both. A few KV heads
+are therefore read as one wide head, against queries that are zero outside their own part of it. Many are copied.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from vllm_graft.kernels.attention.pregathered import gather_rows
-from vllm_graft.kernels.attention.spec import WORKSPACE, Span, Spec, joined_tables, numbered, slopes_of
+from vllm_graft.kernels.attention.spec import (
+    WORKSPACE,
+    Span,
+    Spec,
+    is_run,
+    joined_tables,
+    numbered,
+    slopes_of,
+)
+from vllm_graft.kernels.gather import gather_rows
 from vllm_graft.kernels.upload import Upload
 
 _PARTITION = 512  # keys
 _MANY_PARTITIONS = 1024  # past this, partitions grow instead, which bounds the merge
+_MOST_JOINED_HEADS = 4  # joining multiplies the arithmetic by their number
 
 
 class Partitioned:
     def __init__(
         self, spans: Sequence[Span], spec: Spec, upload: Upload, one_pass_keys: int, workspace: int = WORKSPACE
     ) -> None:
-        self.spec = spec
-        lengths = np.array([span.length for span in spans])
-        firsts = np.array([spec.first_key(span.position) for span in spans])
-        most_keys = max(8, workspace // (2 * spec.kv_heads * spec.head_size * spec.matmul_dtype.itemsize) // 8 * 8)
-        self.size = size = min(most_keys, _partition_size(lengths - firsts, one_pass_keys))
-        self.per_round = most_keys // size
-        owner, place = numbered(-(-(lengths - firsts) // size))
+        self.spec, device, block_size = spec, upload.device, spec.block_size
+        rows, _, lengths = np.array([span[:3] for span in spans]).T
+        skipped = np.array([spec.first_key(span.position) for span in spans]) // block_size * block_size
+        unit = math.lcm(block_size, 8)  # matrix units need row lengths that are a multiple of 8
+        most_units = max(1, workspace // (2 * spec.kv_heads * spec.head_size * spec.matmul_dtype.itemsize * unit))
+        units = min(most_units, -(-_partition_size(lengths - skipped, one_pass_keys) // unit))
+        self.size, self.per_round = units * unit, most_units // units
+        owner, place = numbered(-(-(lengths - skipped) // self.size))
         self.count, self.one_pass = len(owner), len(owner) == len(spans)
+        self.joined = spec.kv_heads if self.count > 1 and spec.kv_heads <= _MOST_JOINED_HEADS else 1
 
-        rows = np.array([span.row for span in spans])
-        table, table_starts = joined_tables(spans, spec.block_size)
-        layout = [firsts[owner] + place * size, lengths[owner] - 1, table_starts[owner], rows[owner], owner]
-        (start, last, table_start, query_rows, owners), out_rows, blocks = upload(layout, rows, table)
-        self.out_rows: slice | torch.Tensor = slice(rows[0], rows[-1] + 1) if _is_run(rows) else out_rows
+        table, table_starts = joined_tables(spans, block_size)
+        start, last = (skipped[owner] + place * self.size)[:, None], (lengths[owner] - 1)[:, None]
+        wanted = np.minimum(start + np.arange(0, self.size, block_size), last) // block_size
+        blocks = table[table_starts[owner, None] + wanted]
+        self.first_block = int(blocks[0, 0]) if len(spans) == 1 and is_run(table) else None
+        self.blocks, (ahead, query_rows, owners), out_rows = upload(
+            blocks, [(start - last)[:, 0], rows[owner], owner], rows
+        )
+        self.out_rows: slice | torch.Tensor = slice(rows[0], rows[-1] + 1) if is_run(rows) else out_rows
         self.query_rows = self.out_rows if self.one_pass else query_rows
 
-        # From here on, [partitions, kv_heads, group, size] or what broadcasts to it.
-        positions = start.view(-1, 1, 1, 1) + torch.arange(size, device=upload.device)
-        ahead = positions - last.view(-1, 1, 1, 1)
-        mask = torch.zeros((self.count, spec.kv_heads, 1, size), dtype=spec.matmul_dtype, device=upload.device)
-        self.mask = mask.masked_fill_(ahead > 0, -torch.inf).flatten(0, 1)
-        slopes = slopes_of(spec, upload.device)
-        self.alibi = None if slopes is None else (slopes.view(spec.kv_heads, -1, 1) * ahead).flatten(0, 1)
+        ahead = ahead.view(-1, 1, 1, 1) + torch.arange(
+            self.size, device=device
+        )  # of the query: [partitions, 1, 1, keys]
+        hidden = (ahead > 0) | (ahead <= -spec.window) if spec.window else ahead > 0
+        self.mask = _as_bias(hidden.expand(-1, spec.kv_heads // self.joined, -1, -1), spec.matmul_dtype)
+        slopes = slopes_of(spec, device)
+        self.alibi = None if slopes is None else slopes.view(spec.kv_heads // self.joined, -1, 1) * ahead
         if not self.one_pass:
-            foreign = owners != torch.arange(len(spans), device=upload.device)[:, None]
-            self.foreign = torch.zeros_like(foreign, dtype=torch.float32).masked_fill_(foreign, -torch.inf)
-
-        # With one stride for the batch, a view can step through partitions or through heads, but not both.
-        viewable = len(spans) == 1 and (self.one_pass or spec.kv_heads == 1) and _is_run(table)
-        self.first_slot = int(table[0] * spec.block_size + firsts[0]) if viewable else None
-        self._where = (positions, ahead, table_start, blocks)
-        self._cache_rows: torch.Tensor | None = None
+            self.foreign = _as_bias(owners != torch.arange(len(spans), device=device)[:, None], torch.float32)
+        if self.joined > 1:
+            self.own_part = torch.eye(self.joined, dtype=spec.matmul_dtype, device=device)[:, None, :, None]
 
     def __call__(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
-        spec = self.spec
-        q = query[self.query_rows].to(spec.matmul_dtype).reshape(-1, spec.group, spec.head_size)
-        rounds = [
-            self._attend(q, keys, values, first, min(first + self.per_round, self.count))
-            for first in range(0, self.count, self.per_round)
-        ]
+        spec, joined = self.spec, self.joined
+        q = query[self.query_rows].to(spec.matmul_dtype)
+        if joined > 1:
+            q = q.view(self.count, joined, spec.group, 1, spec.head_size) * self.own_part
+        q = q.reshape(self.count, -1, joined * spec.group, joined * spec.head_size)
+
+        firsts = range(0, self.count, self.per_round)
+        rounds = [self._attend(q, keys, values, slice(first, first + self.per_round)) for first in firsts]
         parts, *log_sums = rounds[0] if len(rounds) == 1 else map(torch.cat, zip(*rounds))
-        parts = parts.view(self.count, spec.heads, spec.head_size)
         if not self.one_pass:
             shares = (log_sums[0].view(self.count, spec.heads).T[:, None] + self.foreign).softmax(-1)
-            parts = torch.bmm(shares, parts.float().transpose(0, 1)).transpose(0, 1)
-        out[self.out_rows] = parts if isinstance(self.out_rows, slice) else parts.to(out.dtype)
+            parts = torch.bmm(shares, parts.view(self.count, spec.heads, -1).float().transpose(0, 1)).transpose(0, 1)
+        if joined > 1:
+            parts = parts.view(-1, joined, spec.group, joined, spec.head_size).diagonal(0, 1, 3).permute(0, 3, 1, 2)
+        else:
+            parts = parts.view(-1, spec.kv_heads, spec.group, spec.head_size)
+        by_kv_head = out.unflatten(1, (spec.kv_heads, spec.group))
+        by_kv_head[self.out_rows] = parts if isinstance(self.out_rows, slice) else parts.to(out.dtype)
 
     def _attend(
-        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, first: int, stop: int
+        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, some: slice
     ) -> tuple[torch.Tensor, ...]:
-        """Each partition's own normalised result and, if they are to be merged, its log-sum-exp."""
-        spec = self.spec
-        batch = slice(first * spec.kv_heads, stop * spec.kv_heads)
-        k, v = (self._read(cache, first, stop).to(q.dtype) for cache in (keys, values))
+        """Some partitions' own normalised results and, if they are to be merged, their log-sum-exps."""
+        spec, q, mask = self.spec, q[some].flatten(0, 1), self.mask[some].flatten(0, 1)
+        k, v = self._read(keys, some), self._read(values, some)
         if spec.soft_cap:
-            scores = torch.bmm(q[batch] * (spec.scale / spec.soft_cap), k.mT)
-            scores = torch.add(self.mask[batch], scores.tanh_(), alpha=spec.soft_cap)
+            scores = torch.add(mask, torch.bmm(q * (spec.scale / spec.soft_cap), k.mT).tanh_(), alpha=spec.soft_cap)
         else:
-            scores = torch.baddbmm(self.mask[batch], q[batch], k.mT, alpha=spec.scale)
+            scores = torch.baddbmm(mask, q, k.mT, alpha=spec.scale)
         if self.alibi is not None:
-            scores = scores + self.alibi[batch]
+            scores = scores + self.alibi[some].flatten(0, 1)
         if self.one_pass:
             return (torch.bmm(scores.softmax(-1).to(v.dtype), v),)
+        # log_weight = score - log_sum for any key that is not masked, and only a window masks a partition's first.
         log_weights = scores.log_softmax(-1, dtype=torch.float32)
-        log_sum = scores[..., 0] - log_weights[..., 0]  # a partition's first key is never masked
+        log_sum = scores.amax(-1) - log_weights.amax(-1) if spec.window else scores[..., 0] - log_weights[..., 0]
         return torch.bmm(log_weights.exp_().to(v.dtype), v), log_sum
 
-    def _read(self, cache: torch.Tensor, first: int, stop: int) -> torch.Tensor:
-        """[partitions * kv_heads, size, head_size]"""
-        spec, slots = self.spec, cache.flatten(0, 1)
-        if self.first_slot is not None and self.first_slot + self.count * self.size <= len(slots):
-            run = slots[self.first_slot + first * self.size : self.first_slot + stop * self.size]
-            return run.unflatten(0, (-1, self.size)).transpose(1, 2).flatten(0, 1)
-        if self._cache_rows is None:
-            positions, ahead, table_start, blocks = self._where
-            positions = positions - ahead.clamp(min=0)
-            block = blocks[table_start.view(-1, 1, 1, 1) + positions // spec.block_size]
-            slot = block * spec.block_size + positions % spec.block_size
-            self._cache_rows = slot * spec.kv_heads + torch.arange(spec.kv_heads, device=cache.device).view(-1, 1, 1)
-        rows = gather_rows(slots.flatten(0, 1), self._cache_rows[first:stop].flatten())
-        return rows.view(-1, self.size, spec.head_size)
+    def _read(self, cache: torch.Tensor, some: slice) -> torch.Tensor:
+        """[partitions * wide heads, keys, wide head size]"""
+        if self.first_block is not None and self.first_block + self.blocks.numel() <= len(cache):
+            blocks = cache[self.first_block :][: self.blocks.numel()].unflatten(0, self.blocks.shape)[some]
+        else:
+            blocks = gather_rows(cache, self.blocks[some].flatten())
+        wide = blocks.view(-1, self.size, self.spec.kv_heads // self.joined, self.joined * self.spec.head_size)
+        return wide.transpose(1, 2).flatten(0, 1).to(self.spec.matmul_dtype)
 
 
 def _partition_size(lengths: np.ndarray, one_pass_keys: int) -> int:
     longest, total = int(lengths.max()), int(lengths.sum())
-    little_padding = longest * len(lengths) <= 2 * total
-    size = longest if longest <= one_pass_keys and little_padding else max(_PARTITION, total // _MANY_PARTITIONS)
-    return -(-min(size, longest) // 8) * 8
+    if longest <= one_pass_keys and longest * len(lengths) <= 2 * total:  # at most half of it padding
+        return longest
+    return min(longest, max(_PARTITION, total // _MANY_PARTITIONS))
 
 
-def _is_run(numbers: np.ndarray) -> bool:
-    return bool((np.diff(numbers) == 1).all())
+def _as_bias(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros(hidden.shape, dtype=dtype, device=hidden.device).masked_fill_(hidden, -torch.inf)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vllm_graft.kernels.attention.spec import WORKSPACE, Span, Spec, slopes_of
+from vllm_graft.kernels.gather import gather_rows
 from vllm_graft.kernels.upload import Upload
 
 _ALIGN = 8  # matrix units need row lengths that are a multiple of this
@@ -20,19 +21,14 @@ def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def gather_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """`table[rows]` for a contiguous table, moved in 8-byte words: older torch copies one element to a thread."""
-    flat = table.flatten(1)
-    words = flat.view(torch.int64) if flat.shape[1] * flat.element_size() % 8 == 0 else flat
-    return words.index_select(0, rows).view(table.dtype).view(-1, *table.shape[1:])
-
-
 class Pregathered:
     def __init__(self, spans: Sequence[Span], spec: Spec, upload: Upload, workspace: int = WORKSPACE) -> None:
         self.spans, self.spec = spans, spec
         self.unit = unit = int(np.lcm(spec.block_size, _ALIGN))
         used = [span.blocks[: -(-span.length // spec.block_size)] for span in spans]
-        self.tables = upload(*(np.pad(blocks, (0, -len(blocks) % (unit // spec.block_size)), "edge") for blocks in used))
+        self.tables = upload(
+            *(np.pad(blocks, (0, -len(blocks) % (unit // spec.block_size)), "edge") for blocks in used)
+        )
         self.positions = torch.arange(_round_up(max(span.length for span in spans), unit), device=upload.device)
         self.slopes = slopes_of(spec, upload.device)
 
@@ -51,7 +47,9 @@ class Pregathered:
             merger = _Merger(q) if last - first > self.stretch else None
             for start in range(first, last, self.stretch):
                 blocks = table[start // spec.block_size : (start + self.stretch) // spec.block_size]
-                k, v = (gather_rows(cache, blocks).flatten(0, 1).to(q.dtype).transpose(0, 1) for cache in (keys, values))
+                k, v = (
+                    gather_rows(cache, blocks).flatten(0, 1).to(q.dtype).transpose(0, 1) for cache in (keys, values)
+                )
                 self._attend(span, q, k, v, start, result, merger)
                 del k, v
             if merger:
@@ -94,7 +92,10 @@ class Pregathered:
     def _adjusted(self, scores: torch.Tensor, queries: range, seen: range, length: int) -> torch.Tensor:
         """Caps, biases and masks `scores`: [kv_heads, queries, group, seen]. A mask touches only its own columns."""
         spec = self.spec
-        query_at, key_at = self.positions[queries.start : queries.stop, None, None], self.positions[seen.start : seen.stop]
+        query_at, key_at = (
+            self.positions[queries.start : queries.stop, None, None],
+            self.positions[seen.start : seen.stop],
+        )
         if spec.soft_cap:
             scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
         if self.slopes is not None:

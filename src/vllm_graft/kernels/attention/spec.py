@@ -67,3 +67,7 @@ def numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def slopes_of(spec: Spec, device: torch.device) -> torch.Tensor | None:
     return None if spec.alibi_slopes is None else torch.tensor(spec.alibi_slopes, dtype=torch.float32, device=device)
+
+
+def is_run(numbers: np.ndarray) -> bool:
+    return bool((np.diff(numbers) == 1).all())

@@ -6,21 +6,26 @@ import triton.language as tl
 
 @triton.jit
 def _sweep(
-    acc, peak, total, q, keys, values, table, start, stop, positions, slopes, scale,
+    acc, peak, total, q, keys, values, table, start, stop, positions, slopes, scale, first_slot, kv_head,
     SLOT_STRIDE: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr, ALIBI: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, MASKED: tl.constexpr,
+    BULK: tl.constexpr,
 ):  # fmt: skip
-    """Folds keys `start` to `stop` into an online softmax."""
+    """Folds keys `start` to `stop` into an online softmax. With BULK, `keys` and `values` are tensor descriptors."""
     dims = tl.arange(0, DIMS)[None, :]
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
-        read_at = tl.minimum(at, stop - 1) if MASKED else at
-        slots = tl.load(table + read_at // BLOCK_SIZE) * BLOCK_SIZE + read_at % BLOCK_SIZE
-        offsets = slots[:, None] * SLOT_STRIDE + dims
-        if DIMS == HEAD_SIZE:
-            k, v = tl.load(keys + offsets), tl.load(values + offsets)
+        if BULK:
+            k = keys.load([first_slot + first, kv_head * HEAD_SIZE])
+            v = values.load([first_slot + first, kv_head * HEAD_SIZE])
         else:
-            k, v = tl.load(keys + offsets, dims < HEAD_SIZE, 0.0), tl.load(values + offsets, dims < HEAD_SIZE, 0.0)
+            read_at = tl.minimum(at, stop - 1) if MASKED else at
+            slots = tl.load(table + read_at // BLOCK_SIZE) * BLOCK_SIZE + read_at % BLOCK_SIZE
+            offsets = (slots * SLOT_STRIDE + kv_head * HEAD_SIZE)[:, None] + dims
+            if DIMS == HEAD_SIZE:
+                k, v = tl.load(keys + offsets), tl.load(values + offsets)
+            else:
+                k, v = tl.load(keys + offsets, dims < HEAD_SIZE, 0.0), tl.load(values + offsets, dims < HEAD_SIZE, 0.0)
 
         scores = tl.dot(q, tl.trans(k), allow_tf32=False)
         unscaled = scale  # left to the exponent's multiply-add where nothing else needs true scores
@@ -49,16 +54,17 @@ def _sweep(
 @triton.jit
 def attend(
     query, keys, values, out, parts, log_sums, jobs, tables, alibi_slopes, scale, query_stride, head_stride,
+    bulk_keys, bulk_values,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, ALIBI: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, BULK: tl.constexpr,
 ):  # fmt: skip
     """One job for one KV head. Row r is head r % GROUP of the job's token r // GROUP."""
     kv_head = tl.program_id(0) % KV_HEADS
     job = jobs + tl.program_id(0) // KV_HEADS * 8
     first_token, count, part = tl.load(job), tl.load(job + 1), tl.load(job + 6)
     position, start, stop = tl.load(job + 2).to(tl.int32), tl.load(job + 3).to(tl.int32), tl.load(job + 4).to(tl.int32)
-    table = tables + tl.load(job + 5)
+    table, first_slot = tables + tl.load(job + 5), tl.load(job + 7).to(tl.int32)
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     tokens, heads, used = first_token + rows // GROUP, kv_head * GROUP + rows % GROUP, rows < count * GROUP
@@ -72,12 +78,15 @@ def attend(
     total = tl.zeros((ROWS,), tl.float32)
     # Every row sees the whole tiles before `plain`.
     plain = start if WINDOW > 0 else start + tl.maximum(tl.minimum(stop, position + 1) - start, 0) // KEYS * KEYS
-    for masked in tl.static_range(2):
-        acc, peak, total = _sweep(
-            acc, peak, total, q, keys + kv_head * HEAD_SIZE, values + kv_head * HEAD_SIZE, table,
-            plain if masked else start, stop if masked else plain, positions, slopes, scale * 1.44269504,
-            KV_HEADS * HEAD_SIZE, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFT_CAP, ALIBI, KEYS, DIMS, masked,
-        )  # fmt: skip
+    scale *= 1.44269504
+    acc, peak, total = _sweep(
+        acc, peak, total, q, bulk_keys, bulk_values, table, start, plain, positions, slopes, scale, first_slot, kv_head,
+        KV_HEADS * HEAD_SIZE, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFT_CAP, ALIBI, KEYS, DIMS, False, BULK,
+    )  # fmt: skip
+    acc, peak, total = _sweep(
+        acc, peak, total, q, keys, values, table, plain, stop, positions, slopes, scale, first_slot, kv_head,
+        KV_HEADS * HEAD_SIZE, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFT_CAP, ALIBI, KEYS, DIMS, True, False,
+    )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)
     acc /= total[:, None]

@@ -1,0 +1,133 @@
+"""Gives sequences their KV blocks and recurrent state, reusing what earlier ones computed.
+
+KV can be resumed at any block. Recurrent state can be resumed only where a snapshot of it was taken, so a hybrid
+model's hit ends at the last snapshot that the cached KV reaches. Nothing is cached before its step has succeeded.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vllm_graft.engine.plan import Work
+from vllm_graft.engine.pool import Tiers
+from vllm_graft.engine.sequence import Sequence
+
+SNAPSHOT_INTERVAL = 8192  # tokens
+_GROWTH = 256  # tokens reserved ahead while there is room, so that a sequence's blocks stay neighbours
+
+
+@dataclass(frozen=True)
+class Capacity:
+    block_size: int
+    blocks: int
+    host_blocks: int = 0
+    states: int = 0  # 0 for a model without recurrent layers
+    host_states: int = 0
+
+
+class PrefixCache:
+    def __init__(self, capacity: Capacity, reuse: bool) -> None:
+        self.block_size, self.reuse, self.recurrent = capacity.block_size, reuse, capacity.states > 0
+        self.kv = Tiers(capacity.blocks, capacity.host_blocks)
+        self.states = Tiers(capacity.states, capacity.host_states)
+
+    def admit(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Reserves room for all of a sequence's tokens, and moves it past those that are cached. False to wait."""
+        if self.recurrent and not self.states.device.available:
+            return False
+        # The last token always runs, for its logits, and so do those whose logprobs are still owed.
+        reusable = sequence.scored if sequence.wants_scores else len(sequence.tokens) - 1
+        reusable = (reusable or 0) if self.reuse else 0
+        keys = sequence.block_keys(reusable, self.block_size)[: reusable // self.block_size]
+        known = hit = next((n for n, key in enumerate(keys) if key not in self.kv), len(keys))
+        while self.recurrent and hit and keys[hit - 1] not in self.states:
+            hit -= 1
+        if known < len(keys) and any(self._will_compute(other, known, keys[known]) for other in running):
+            return False
+        needed = self._blocks_for(len(sequence.tokens))
+        if (spare := -self.kv.shortfall(keys[:hit], needed)) < 0:
+            return False
+
+        sequence.blocks = self.kv.acquire(keys[:hit], needed + self._ahead(sequence, needed, spare))
+        sequence.computed = hit * self.block_size
+        sequence.cached = min(sequence.computed, sequence.prompt_length if sequence.cached is None else sequence.cached)
+        if self.recurrent:
+            sequence.state = self.states.private_copy(keys[hit - 1] if hit else None)
+            sequence.snapshot_points = self._snapshot_points(sequence, known * self.block_size) if self.reuse else set()
+        return True
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Makes room for a new token. False if there is none."""
+        needed = self._blocks_for(len(sequence.tokens))
+        if (lacking := needed - len(sequence.blocks)) <= 0:
+            return True
+        if (spare := self.kv.device.available - lacking) < 0:
+            return False
+        more = self.kv.take(lacking + self._ahead(sequence, needed, spare), int(sequence.blocks[-1]))
+        sequence.blocks = np.concatenate([sequence.blocks, more])
+        return True
+
+    def plan_snapshots(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+        """The snapshots to take while the sequence is computed up to `end`, as far as slots allow."""
+        if not (self.recurrent and self.reuse):
+            return []
+        slots = self.states.device
+        points = sorted(point for point in sequence.snapshot_points if sequence.computed < point <= end)
+        if not points and end > sequence.prompt_length and end % self.block_size == 0:
+            if sequence.latest_slot is None and slots.available > slots.size // 4:  # the rest are for new requests
+                sequence.latest_slot = int(self.states.take(1)[0])
+            return [] if sequence.latest_slot is None else [(end, sequence.latest_slot)]
+        points = points[max(0, len(points) - slots.available) :]
+        return [(point, int(self.states.take(1)[0])) for point in points]
+
+    def commit(self, sequence: Sequence, work: Work) -> None:
+        sequence.computed = work.position + len(work.tokens)
+        if not self.reuse:
+            return
+        keys = sequence.block_keys(sequence.computed, self.block_size)
+        for n in range(work.position // self.block_size, sequence.computed // self.block_size):
+            self.kv.device.name(int(sequence.blocks[n]), keys[n])
+        for position, slot in work.snapshots:
+            if slot == sequence.latest_slot:
+                sequence.latest_position = position
+            else:
+                self._publish(sequence, position, slot)
+
+    def discard(self, sequence: Sequence, work: Work) -> None:
+        """Releases a sequence whose step failed, with all that the step may have half written."""
+        for _, slot in work.snapshots:
+            if slot == sequence.latest_slot:
+                sequence.latest_position = 0
+            else:
+                self.states.device.release([slot])
+        self.kv.moves.clears += sequence.blocks[work.position // self.block_size :].tolist()
+        self.release(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self.kv.device.release(sequence.blocks)
+        if sequence.state is not None:
+            self.states.device.release([sequence.state])
+        if sequence.latest_slot is not None:
+            self._publish(sequence, sequence.latest_position, sequence.latest_slot)
+        sequence.blocks, sequence.computed = sequence.blocks[:0], 0
+        sequence.state, sequence.latest_slot, sequence.latest_position = None, None, 0
+
+    def _publish(self, sequence: Sequence, position: int, slot: int) -> None:
+        if position:
+            self.states.device.name(slot, sequence.keys[position // self.block_size - 1])
+        self.states.device.release([slot])
+
+    def _snapshot_points(self, sequence: Sequence, parted_at: int) -> set[int]:
+        """Where this prompt left the cached KV, where others will, at intervals, and where a repeat would resume."""
+        last = sequence.prompt_length - 1
+        points = [parted_at, *sequence.branch_points, *range(0, last, SNAPSHOT_INTERVAL), last]
+        return {point // self.block_size * self.block_size for point in points}
+
+    def _will_compute(self, other: Sequence, block: int, key: bytes) -> bool:
+        return block < len(other.keys) and other.keys[block] == key and other.computed < (block + 1) * self.block_size
+
+    def _blocks_for(self, length: int) -> int:
+        return -(-length // self.block_size)
+
+    def _ahead(self, sequence: Sequence, needed: int, spare: int) -> int:
+        return max(0, min(self._blocks_for(sequence.most_length) - needed, _GROWTH // self.block_size, spare // 8))

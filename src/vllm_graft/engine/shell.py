@@ -1,0 +1,188 @@
+"""vLLM's `LLMEngine` with our middle. `LLM`, `AsyncLLMEngine` and the engine process drive it as they would the original."""
+
+import asyncio
+import copy
+import itertools
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from vllm.config import DecodingConfig
+from vllm.engine.async_llm_engine import _AsyncLLMEngine
+from vllm.engine.llm_engine import LLMEngine, _load_generation_config_dict
+from vllm.inputs.preprocess import InputPreprocessor
+from vllm.logger import init_logger
+from vllm.model_executor.guided_decoding import get_local_guided_decoding_logits_processor
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from vllm_graft.engine.admission import Admission
+from vllm_graft.engine.config import takes_own_engine
+from vllm_graft.engine.executors import first_rank, watch_ranks
+from vllm_graft.engine.prefix_cache import PrefixCache
+from vllm_graft.engine.request import Choice, FailedOutput, Request
+from vllm_graft.engine.sampler import sample_step
+from vllm_graft.engine.scheduler import Scheduler, Step
+from vllm_graft.engine.sequence import Sequence
+from vllm_graft.engine.stats import Tally
+
+logger = init_logger("vllm.graft")
+
+_CONFIGS = ["model", "cache", "parallel", "scheduler", "device", "load", "lora", "speculative", "prompt_adapter"]
+_LOG_INTERVAL_S = 5
+
+
+def new_engine(cls: type, **arguments: Any) -> object:
+    """`LLMEngine.__new__`"""
+    ours = {LLMEngine: Engine, _AsyncLLMEngine: AsyncEngine}
+    if cls in ours and takes_own_engine(arguments["model_config"]):
+        cls = ours[cls]
+    return object.__new__(cls)
+
+
+class Engine(LLMEngine):
+    def __init__(self, executor_class: type, log_stats: bool, stat_loggers: Any = None, **arguments: Any) -> None:
+        configs = {f"{name}_config": arguments[f"{name}_config"] for name in [*_CONFIGS, "observability"]}
+        vars(self).update(configs)
+        self.decoding_config = arguments["decoding_config"] or DecodingConfig()
+        self.tokenizer = None if self.model_config.skip_tokenizer_init else self._init_tokenizer()
+        self.generation_config_fields = _load_generation_config_dict(self.model_config)
+        self.input_preprocessor = InputPreprocessor(self.model_config, self.tokenizer)
+        self.input_processor = lambda inputs: inputs
+        self.tracer = self.process_request_outputs_callback = None
+        self._text = self.tokenizer and self.get_tokenizer()
+
+        self.model_executor = executor_class(**configs)
+        watch_ranks(self.model_executor)
+        self._initialize_kv_caches()
+        worker = first_rank(self.model_executor)
+        self._admission = Admission(self.model_config, self._text, worker.runner.model.vision is not None)
+        capacity = worker.capacity
+        tokens = [count * capacity.block_size for count in (capacity.blocks, capacity.host_blocks)]
+        states = f"; {capacity.states} and {capacity.host_states} recurrent states" if capacity.states else ""
+        logger.info("Cache: %d tokens on the device and %d on the host%s", *tokens, states)
+
+        cache = PrefixCache(capacity, self.cache_config.enable_prefix_caching)
+        self.scheduler = Scheduler(
+            cache, self.scheduler_config.max_num_seqs, self.scheduler_config.max_num_batched_tokens
+        )
+        self._requests: dict[str, Request] = {}
+        self._choices: dict[Sequence, Choice] = {}
+        self._arrivals = itertools.count()
+        self._tally, self.log_stats = Tally(self.scheduler), log_stats
+        self.stat_loggers = (stat_loggers or self._stat_loggers()) if log_stats else {}
+
+    def _stat_loggers(self) -> dict[str, Any]:
+        from vllm.engine import metrics  # only now does prometheus_client know whether it spans processes
+
+        labels = {"model_name": self.model_config.served_model_name}
+        prometheus = metrics.PrometheusStatLogger(_LOG_INTERVAL_S, labels, self.model_config.max_model_len)
+        prometheus.info("cache_config", self.cache_config)
+        return {"logging": metrics.LoggingStatLogger(_LOG_INTERVAL_S), "prometheus": prometheus}
+
+    def _add_processed_request(
+        self, request_id: str, processed_inputs: Any, params: Any, arrival_time: float, priority: int = 0, **_: Any
+    ) -> None:
+        if request_id in self._requests:
+            raise ValueError(f"request {request_id} is already running")
+        if isinstance(params, SamplingParams):
+            params = self._completed(params)
+        sequences = self._admission.sequences(processed_inputs, params, (priority, next(self._arrivals)))
+        request = Request(request_id, processed_inputs.get("prompt"), sequences, params, self._text, arrival_time)
+        self._requests[request_id] = request
+        for choice in request.choices:
+            self._choices[choice.sequence] = choice
+            self.scheduler.add(choice.sequence)
+
+    def _completed(self, given: SamplingParams) -> SamplingParams:
+        params = given.clone()
+        params.update_from_generation_config(self.generation_config_fields, self._text and self._text.eos_token_id)
+        if guide := copy.copy(params.guided_decoding):
+            guide.backend = guide.backend or self.decoding_config.guided_decoding_backend
+            processor = get_local_guided_decoding_logits_processor(guide, self._text)
+            params.logits_processors = [*(params.logits_processors or []), *filter(None, [processor])]
+        return params
+
+    def abort_request(self, request_id: str | Iterable[str]) -> None:
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            if request := self._requests.pop(name, None):
+                for choice in request.choices:
+                    self._retire(choice)
+        self._rest_if_idle()
+
+    def step(self) -> list[RequestOutput]:
+        step = self.scheduler.schedule()
+        outputs = self._run(step) if step else []
+        self._rest_if_idle()
+        self.do_log_stats()
+        return outputs
+
+    def _run(self, step: Step) -> list[RequestOutput]:
+        choices, now = [self._choices[sequence] for sequence in step.sequences], time.time()
+        for metrics in (choice.request.metrics for choice in choices):
+            if metrics.first_scheduled_time is None:
+                metrics.first_scheduled_time, metrics.time_in_queue = now, now - metrics.arrival_time
+        sample = partial(sample_step, work=step.plan.work, rules=[choice.sampling for choice in choices])
+        results = self.model_executor.execute_model((step.plan, sample))
+        if isinstance(results, str):
+            return self._recover(step, results)
+
+        self.scheduler.succeeded(step)
+        now, advanced = time.time(), {}
+        for choice, sampled in zip(choices, results):
+            choice.request.take(choice, sampled)
+            if sampled.token is not None:
+                advanced[choice.request.request_id] = choice.request
+                self._tally.token(choice, now)
+            if choice.finish_reason:
+                self._retire(choice)
+        for request in advanced.values():
+            if request.finished:
+                self._tally.finish(self._requests.pop(request.request_id), now)
+        return [output for request in advanced.values() if (output := request.report())]
+
+    def _recover(self, step: Step, cause: str) -> list[RequestOutput]:
+        failed = [self._choices[sequence].request.request_id for sequence in self.scheduler.failed(step)]
+        logger.warning(
+            "A step failed (%s): %s", cause, f"giving up on {failed[0]}" if failed else "retrying its requests"
+        )
+        self.abort_request(failed)
+        return [FailedOutput(request_id, cause) for request_id in failed]
+
+    def _retire(self, choice: Choice) -> None:
+        if self._choices.pop(choice.sequence, None):
+            self.scheduler.remove(choice.sequence)
+            choice.sampling.release()
+
+    def _rest_if_idle(self) -> None:
+        if not self._requests:  # waiting for the next plan, the other ranks would time out
+            self.model_executor.stop_remote_worker_execution_loop()
+
+    def do_log_stats(self, *_: object) -> None:
+        stats = self._tally.drain()
+        for stat_logger in self.stat_loggers.values():
+            stat_logger.log(stats)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._requests)
+
+    def has_unfinished_requests(self, *_: int) -> bool:
+        return bool(self._requests)
+
+    has_unfinished_requests_for_virtual_engine = has_unfinished_requests
+
+
+class AsyncEngine(Engine, _AsyncLLMEngine):
+    """Steps on one thread of its own. vLLM's loop adds and aborts requests only between steps."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._thread = ThreadPoolExecutor(1, "engine")
+
+    async def step_async(self, virtual_engine: int) -> list[RequestOutput]:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self.step)
+
+    async def stop_remote_worker_execution_loop_async(self) -> None:
+        self._rest_if_idle()

@@ -1,0 +1,139 @@
+"""One rank. vLLM's executors start it and call these methods, on a CPU as on a GPU."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from vllm import distributed
+from vllm.logger import init_logger
+from vllm.model_executor import set_random_seed
+
+from vllm_graft import devices
+from vllm_graft.engine import memory, sampler
+from vllm_graft.engine.forms import Forms
+from vllm_graft.engine.network import use_own_interface
+from vllm_graft.engine.plan import Plan
+from vllm_graft.engine.prefix_cache import Capacity
+from vllm_graft.engine.ranks import FatalError, Ranks, Shape
+from vllm_graft.engine.runner import Runner
+from vllm_graft.models.loading import load_model
+
+logger = init_logger("vllm.graft")
+T = TypeVar("T")
+
+
+def join_ranks(worker: Any) -> torch.device:
+    """Binds a worker, ours or vLLM's, to its device and to the other ranks."""
+    kind = devices.describe(worker.device_config.device_type)
+    device = torch.device("cpu") if kind.torch_type == "cpu" else torch.device(kind.torch_type, worker.local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if parent := multiprocessing.parent_process():  # a killed parent must not leave the device occupied
+        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+    count, rendezvous = worker.parallel_config.world_size, worker.distributed_init_method
+    use_own_interface(rendezvous)
+    distributed.init_distributed_environment(count, worker.rank, rendezvous, worker.local_rank, kind.collectives)
+    distributed.ensure_model_parallel_initialized(count, 1)
+    set_random_seed(worker.model_config.seed)
+    return device
+
+
+class Worker:
+    def __init__(self, rank: int, local_rank: int, distributed_init_method: str, **configs: Any) -> None:
+        self.rank, self.local_rank, self.distributed_init_method = rank, local_rank, distributed_init_method
+        self.configs = configs
+        self.model_config, self.cache_config = configs["model_config"], configs["cache_config"]
+        self.parallel_config, self.device_config = configs["parallel_config"], configs["device_config"]
+        self.scheduler_config = configs["scheduler_config"]
+        self.parallel_config.rank = rank
+
+    def init_device(self) -> None:
+        self.device = join_ranks(self)
+        self.ranks = Ranks(self.device)
+        self.free_at_start = torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else 0
+
+    def load_model(self) -> None:
+        kind = devices.describe(self.device.type)
+        self.runner = Runner(load_model(self.configs, self.device), Forms(kind), self.device)
+        self.graphs = kind.graphs and self.runner.forms.triton and self.ranks.count == 1
+        self.graphs &= not self.model_config.enforce_eager
+        if self.rank == 0:
+            attention = self.runner.forms.describe(self.runner.model.attention[0])
+            logger.info("Device: %s, %s. Attention: %s", kind.name, self.model_config.dtype, attention)
+
+    @torch.inference_mode()
+    def determine_num_available_blocks(self) -> tuple[int, int]:
+        runner, vision, block_size = self.runner, self.runner.model.vision, self.cache_config.block_size
+        rehearsal = memory.Rehearsal(self.scheduler_config, block_size, vision.largest_image if vision else None)
+        runner.allocate(rehearsal.capacity)
+        self._collectives = self.ranks.begin_step()  # the pattern of every step, for one token
+        runner.run(Plan([rehearsal.work(1, 1)]))
+        self.ranks.begin_step()
+
+        if self.device.type == "cpu":
+            room = memory.cpu_room(memory.least_room(runner, rehearsal.length, block_size))
+        else:
+            working = memory.peak_of(lambda: self._rehearse(rehearsal.each_kernel() + rehearsal.worst()))
+            if self.graphs:  # they keep memory of their own
+                working += memory.peak_of(lambda: runner.run(Plan(rehearsal.decodes(rehearsal.sequences))))
+            working += rehearsal.sequences * sampler.bytes_per_sequence(self.model_config.get_vocab_size())
+            runner.allocate(Capacity(block_size, 0))
+            torch.cuda.empty_cache()
+            room = memory.gpu_room(self.free_at_start, self.cache_config.gpu_memory_utilization, working)
+        self.capacity = memory.divide(self.ranks.least(room), runner, self.cache_config, self.scheduler_config)
+        return self.capacity.blocks, self.capacity.host_blocks
+
+    def _rehearse(self, plans: list[Plan]) -> None:
+        for plan in plans:
+            if (logits := self.runner.run(plan)) is not None:
+                sampler.rehearse(logits, len(plan.work))
+            del logits
+
+    @torch.inference_mode()
+    def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
+        self.runner.allocate(self.capacity)
+        if self.graphs:
+            sequences = min(self.scheduler_config.max_num_seqs, self.capacity.states or self.capacity.blocks)
+            logger.info("Captured %d CUDA graphs", self.runner.capture(sequences, self.model_config.max_model_len))
+        set_random_seed(self.model_config.seed)
+
+    @torch.inference_mode()
+    def execute_model(self, job: tuple[Plan, Callable[[torch.Tensor], T]] | None) -> T | str | None:
+        """On rank 0: runs a plan on all ranks and hands the logits to the job's function. Text is why that failed."""
+        self.ranks.send(job and job[0])
+        return job and self._attempt(*job)
+
+    @torch.inference_mode()
+    def start_worker_execution_loop(self) -> None:
+        try:
+            while plan := self.ranks.receive():
+                self._attempt(plan, lambda _: None)
+        except FatalError as error:
+            logger.critical("Rank %d stops: %s", self.rank, error)
+            os._exit(1)  # rank 0 watches for this; an exception would wait unread while it hangs in a collective
+
+    def _attempt(self, plan: Plan, use: Callable[[Any], T]) -> T | str:
+        self.ranks.begin_step()
+        try:
+            return use(self.runner.run(plan))
+        except FatalError:
+            raise
+        except Exception as error:
+            logger.exception("A step failed on rank %d", self.rank)
+            cause = "out of memory" if isinstance(error, torch.cuda.OutOfMemoryError) else type(error).__name__
+        # Out here, the exception no longer keeps the step's tensors alive.
+        self.ranks.finish_failed_step(self._collectives_of(plan) if self.ranks.count > 1 else [])
+        return cause
+
+    def _collectives_of(self, plan: Plan) -> list[Shape]:
+        images = [image for work in plan.work for image in work.images if image.pixels]
+        tokens, logits = sum(len(work.tokens) for work in plan.work), sum(work.logits for work in plan.work)
+        (*reduces, (gathered, logit_type)), vision = self._collectives, self.runner.model.vision
+        return [
+            *((shape, self.model_config.dtype) for image in images if vision for shape in vision.reduces(image)),
+            *(((tokens, *shape[1:]), dtype) for shape, dtype in reduces),
+            ((logits, *gathered[1:]), logit_type),
+        ]

@@ -1,0 +1,83 @@
+"""Makes Transformers 4.51 to 5.x, and the files that either saves, look as vLLM 0.6.3 expects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import PretrainedConfig
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+from vllm_graft.models import qwen_config
+
+_IS_V4 = transformers.__version__.startswith("4.")
+
+
+def get_config(
+    original: Callable[..., Any],
+    model: str,
+    trust_remote_code: bool,
+    revision: str | None = None,
+    code_revision: str | None = None,
+    rope_scaling: dict[str, Any] | None = None,
+    rope_theta: float | None = None,
+    *others: Any,
+    **options: Any,
+) -> Any:
+    stored = _stored_config(model, revision)
+    if stored.get("model_type") in qwen_config.MODEL_TYPES:
+        return qwen_config.from_json(stored, rope_theta, rope_scaling)
+
+    config = original(model, trust_remote_code, revision, code_revision, None, None, *others, **options)
+    for part in filter(None, [config, getattr(config, "text_config", None)]):
+        _restore_v4_names(part)
+    config.update({key: value for key, value in [("rope_scaling", rope_scaling), ("rope_theta", rope_theta)] if value})
+    return config
+
+
+def _stored_config(model: str, revision: str | None) -> dict[str, Any]:
+    try:
+        return PretrainedConfig.get_config_dict(model, revision=revision)[0]
+    except OSError:  # vLLM knows other formats, and reports a model that has none
+        return {}
+
+
+def _restore_v4_names(config: Any) -> None:
+    """Version 5 moved `rope_theta` into `rope_parameters`. Not finding it, vLLM's models would silently take 10000."""
+    if isinstance(rope := getattr(config, "rope_parameters", None), dict):
+        rope = dict(rope)
+        for name in {"rope_theta", "partial_rotary_factor"} & set(rope):
+            setattr(config, name, rope.pop(name))
+        if "mrope_section" in rope:
+            rope["type"] = rope["rope_type"] = "mrope"
+        config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
+    if _IS_V4 and isinstance(dtype := getattr(config, "dtype", None), str):
+        config.torch_dtype = getattr(torch, dtype)
+    if getattr(config, "head_dim", 0) is None:
+        config.head_dim = config.hidden_size // config.num_attention_heads
+
+
+def inspect_model(original: Callable[..., Any], registry: Any, architectures: str | list[str]) -> Any:
+    """To vLLM, Qwen3.5 is a plain text model: its state, images and loading are ours to handle."""
+    from vllm.model_executor.models.registry import _ModelInfo
+
+    if qwen_config.ARCHITECTURES.isdisjoint([architectures] if isinstance(architectures, str) else architectures):
+        return original(registry, architectures)
+    others = ["is_embedding_model", "supports_multimodal", "supports_pp", "has_inner_state", "is_attention_free"]
+    return _ModelInfo(is_text_generation_model=True, **dict.fromkeys(others, False))
+
+
+class AutoTokenizer:
+    @staticmethod
+    def from_pretrained(name: str, *args: Any, **options: Any) -> Any:
+        loader = transformers.AutoTokenizer
+        if _IS_V4 and "gguf_file" not in options:
+            stored = get_tokenizer_config(name, revision=options.get("revision"))
+            if isinstance(extra := stored.get("extra_special_tokens"), list):
+                options |= {"extra_special_tokens": {}, "additional_special_tokens": extra}
+            if "auto_map" not in stored and not hasattr(transformers, stored.get("tokenizer_class", "AutoTokenizer")):
+                loader = transformers.PreTrainedTokenizerFast  # tokenizer.json says it all
+        tokenizer = loader.from_pretrained(name, *args, **options)
+        if not _IS_V4:
+            tokenizer.all_special_tokens_extended = tokenizer.all_special_tokens
+        return tokenizer
