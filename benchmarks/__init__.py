@@ -1,0 +1,7 @@
+"""Run each as `python -m benchmarks.NAME`. They import the vendored, patched vLLM."""
+
+import sys
+
+from vllm_graft.vendoring import patched_tree
+
+sys.path.insert(0, str(patched_tree().parent))

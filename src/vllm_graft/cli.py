@@ -9,8 +9,8 @@ from pathlib import Path
 from vllm_graft.errors import GraftError
 from vllm_graft.patching import tree as patching
 from vllm_graft.paths import vendored_trees
+from vllm_graft.vendoring import VLLM_VERSION, patched_tree
 
-VLLM_VERSION = "0.6.3"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TREE_COMMANDS = {
@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> int:
         if args.command == "serve":
             _serve(vllm_flags, args.sdist)
         if args.command == "vendor":
-            print(_vendored(args.sdist).parent)
+            print(patched_tree(args.sdist).parent)
             return 0
         return _edit_tree(args.command, args.tree or _default_tree())
     except (GraftError, OSError) as error:
@@ -84,14 +84,6 @@ def _default_tree() -> Path:
     return tree
 
 
-def _vendored(sdist: Path | None) -> Path:
-    from vllm_graft.vendoring import vendor  # needs more than the standard library
-
-    tree = vendor(VLLM_VERSION, vendored_trees(), sdist)
-    patching.patch(tree)
-    return tree
-
-
 def _serve(flags: list[str], sdist: Path | None) -> None:
     environment = dict(os.environ)
     installed = _installed_tree()
@@ -101,7 +93,7 @@ def _serve(flags: list[str], sdist: Path | None) -> None:
     else:
         if installed:
             print(f"vllm-graft: {installed} is not patched, so the pinned source serves instead", file=sys.stderr)
-        search_path = [str(_vendored(sdist).parent), environment.get("PYTHONPATH")]
+        search_path = [str(patched_tree(sdist).parent), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
 
     # vLLM takes the last --model, so one among the flags wins over the default.

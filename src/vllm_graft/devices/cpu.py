@@ -10,6 +10,6 @@ def describe() -> Device:
         name=f"{platform.machine()} CPU",
         torch_type="cpu",
         collectives="gloo",
-        one_pass_keys=4096,
+        one_pass_keys=1024,  # `torch_decode` in benchmarks/results/attention-cpu.json
         triton_off="it does not compile for a CPU",
     )

@@ -44,7 +44,7 @@ def create_engine_config(original: Callable[[Any], Any], given: Any) -> Any:
     device = devices.detect() if args.device == "auto" else devices.describe(args.device)
     model = args.create_model_config()
     args.device, args.create_model_config = device.torch_type, lambda: model
-    _refuse_model(model, device)
+    _refuse_model(model)
     _choose_dtype(args.dtype, model, device)
     if envs.VLLM_ATTENTION_BACKEND:
         logger.warning("VLLM_ATTENTION_BACKEND=%s is ignored: vllm-graft's serves", envs.VLLM_ATTENTION_BACKEND)
@@ -87,10 +87,17 @@ def _refuse_options(args: Any) -> None:
         raise UnsupportedError(f"vllm-graft does not support {', '.join(names)}")
 
 
-def _refuse_model(model: Any, device: devices.Device) -> None:
+def verify_quantization(original: Callable[[Any], None], model: Any) -> None:
+    """Before vLLM's own check, which already needs the kernels."""
+    stored = model._parse_quant_hf_config()
+    method = model.quantization or (stored and stored.get("quant_method", "unknown"))
+    if method and (is_qwen3_5(model.hf_config) or not has_compiled_kernels(devices.detect())):
+        raise UnsupportedError(f"there are no kernels here for this model's {method} quantization; use 16-bit weights")
+    original(model)
+
+
+def _refuse_model(model: Any) -> None:
     name = "/".join(model.hf_config.architectures)
-    if model.quantization and (is_qwen3_5(model.hf_config) or not has_compiled_kernels(device)):
-        raise UnsupportedError(f"there are no kernels here for {name} with {model.quantization} quantization")
     if model.is_encoder_decoder_model or model.hf_config.model_type == "mllama":
         raise UnsupportedError(f"{name} needs cross-attention, which vllm-graft does not have")
     if model.has_inner_state:

@@ -1,5 +1,6 @@
 """Makes Transformers 4.51 to 5.x, and the files that either saves, look as vLLM 0.6.3 expects."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from vllm_graft.models import qwen_config
 
 _IS_V4 = transformers.__version__.startswith("4.")
+warnings.filterwarnings("ignore", "`rope_scaling` is deprecated")
 
 
 def get_config(
@@ -53,6 +55,8 @@ def _restore_v4_names(config: Any) -> None:
         config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
     if _IS_V4 and isinstance(dtype := getattr(config, "dtype", None), str):
         config.torch_dtype = getattr(torch, dtype)
+    dropped = {"hidden_act": getattr(config, "hidden_activation", None), "pad_token_id": None}
+    config.update({name: value for name, value in dropped.items() if not hasattr(config, name)})
     if getattr(config, "head_dim", 0) is None:
         config.head_dim = config.hidden_size // config.num_attention_heads
 

@@ -1,0 +1,49 @@
+"""Model folders with real shapes and no weights, for `--load-format dummy`."""
+
+import json
+from pathlib import Path
+
+from tests.support import tiny
+
+_TEXT = {
+    "vocab_size": 248_320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 262_144,
+    "rope_parameters": {"rope_theta": 1e7},
+}
+_TOWER = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "num_heads": 16,
+    "intermediate_size": 4304,
+    "out_hidden_size": 2048,
+    "num_position_embeddings": 2304,
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "spatial_merge_size": 2,
+}
+_SHARED_OUT = ["vocab_size", "num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"]
+_SHARED_OUT += ["moe_intermediate_size", "shared_expert_intermediate_size"]
+# "rank" has the text shapes of one of four ranks, but the whole vision tower.
+SHAPES = {"whole": _TEXT, "rank": _TEXT | {name: _TEXT[name] // 4 for name in _SHARED_OUT} | {"num_key_value_heads": 1}}
+
+
+def write_config(shape, folder):
+    """Qwen3.6-35B-A3B, with a tokenizer that has one token for each byte."""
+    tiny.tokenizer().save_pretrained(folder)
+    config = {"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]}
+    config |= {"text_config": SHAPES[shape], "vision_config": _TOWER, "image_token_id": tiny.IMAGE}
+    (Path(folder) / "config.json").write_text(json.dumps(config))
+    return str(folder)

@@ -1,0 +1,70 @@
+"""Starts engines in this process, and compares their answers with the oracle's."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from tests.support import oracle, tiny
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 8
+
+
+def start(folder, state_slots="", **options):
+    from vllm import LLM
+
+    defaults = {"dtype": "float32", "max_model_len": 1024, "max_num_seqs": 8, "num_gpu_blocks_override": 256}
+    with mock.patch.dict(os.environ, VLLM_GRAFT_STATE_SLOTS=str(state_slots)):
+        return LLM(folder, **defaults | {"swap_space": 0.05} | options)
+
+
+def as_prompt(tokens, pictures=()):
+    media = {"multi_modal_data": {"image": [tiny.picture(*picture) for picture in pictures]}} if pictures else {}
+    return {"prompt_token_ids": list(tokens), **media}
+
+
+def generate(llm, prompts, **options):
+    from vllm import SamplingParams
+
+    params = SamplingParams(**{"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True} | options)
+    return llm.generate([p if isinstance(p, dict | str) else as_prompt(p) for p in prompts], params, use_tqdm=False)
+
+
+def own_logprobs(tokens, logprobs):
+    return [entry[token].logprob for token, entry in zip(tokens, logprobs, strict=True)]
+
+
+def assert_like_transformers(llm, folder, cases, count=NEW_TOKENS, scored=False):
+    """A case is (tokens, pictures). All run in one batch."""
+    options = {"logit_bias": {tiny.IMAGE: -100}} if any(pictures for _, pictures in cases) else {}
+    prompts = [as_prompt(*case) for case in cases]
+    outputs = generate(llm, prompts, max_tokens=count, logprobs=0, prompt_logprobs=0 if scored else None, **options)
+    for (tokens, pictures), output in zip(cases, outputs, strict=True):
+        expected, logprobs, prompt_logprobs = oracle.greedy(folder, tokens, count, pictures)
+        found = output.outputs[0]
+        assert list(found.token_ids) == expected
+        assert own_logprobs(expected, found.logprobs) == pytest.approx(logprobs, abs=5e-4)
+        if scored:
+            found_scores = own_logprobs(output.prompt_token_ids[1:], output.prompt_logprobs[1:])
+            assert found_scores == pytest.approx(prompt_logprobs, abs=5e-4)
+    return outputs
+
+
+def assert_all_free(llm):
+    cache = llm.llm_engine.scheduler.cache
+    for pool in (cache.kv.device, cache.kv.host, cache.states.device, cache.states.host):
+        assert pool.available == pool.size
+
+
+TEXTS = [(tiny.words(length, length), ()) for length in (1, 2, 16, 63, 65, 150, 311)]
+_MARK = [tiny.IMAGE_START, tiny.IMAGE, tiny.IMAGE_END]
+PICTURES = [
+    ([*tiny.words(20, 1), *_MARK, *tiny.words(30, 2)], ((200, 130, 1),)),
+    ([*tiny.words(20, 1), *_MARK, *tiny.words(30, 2)], ((200, 130, 2),)),  # the same words, another picture
+    ([*_MARK, 5, *_MARK, *_MARK, *tiny.words(9, 3)], ((1, 1, 3), (64, 320, 4), (300, 200, 5))),
+]
+
+
+def cases_for(name):
+    return TEXTS + PICTURES if name == "vision" else TEXTS

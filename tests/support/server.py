@@ -1,0 +1,81 @@
+"""Runs a server in a child process."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+
+MODULE = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+    log_file: Path
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def client(self, api_key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=300)
+
+    def wait_until_ready(self, seconds=400):
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
+                return
+            time.sleep(0.2)
+        raise AssertionError(f"the server did not start:\n{self.log[-6000:]}")
+
+
+@contextlib.contextmanager
+def serve(*arguments, command=MODULE, env=None, cwd=None):
+    """The model is served as `llm`."""
+    port = free_port()
+    flags = [*map(str, arguments), "--port", str(port), "--served-model-name", "llm"]
+    with tempfile.NamedTemporaryFile() as log:
+        options = {"stdout": log, "stderr": log, "env": env, "cwd": cwd, "start_new_session": True}
+        server = Server(subprocess.Popen([*map(str, command), *flags], **options), port, Path(log.name))
+        try:
+            server.wait_until_ready()
+            yield server
+        except BaseException:
+            print(server.log[-6000:])
+            raise
+        finally:
+            server.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.process.wait(20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.process.pid, signal.SIGKILL)
+
+
+def assert_answers(server):
+    """For SmolLM2."""
+    question = {"model": "llm", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    create = server.client().chat.completions.create
+    whole = create(**question, temperature=0, max_tokens=10).choices[0].message.content
+    chunks = create(**question, temperature=0, max_tokens=10, stream=True)
+    assert "Paris" in whole
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
