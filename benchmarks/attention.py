@@ -35,7 +35,12 @@ GPU_CASES = [
     decode("llama-8b", 3001, 64),
     Case("whole", "2,000 on 30,000 with 32 decodes", ((1, 80_000), *[(1, 2500)] * 31, (2000, 30_000))),
 ]
-CPU_CASES = [prefill("smollm2", 512, 2048), prefill("rank", 256, 8192), decode("smollm2", 2048, 8), decode("whole", 32_768)]
+CPU_CASES = [
+    prefill("smollm2", 512, 2048),
+    prefill("rank", 256, 8192),
+    decode("smollm2", 2048, 8),
+    decode("whole", 32_768),
+]
 
 
 def ours(problem, triton):

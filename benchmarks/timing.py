@@ -64,10 +64,10 @@ def ceilings(dtype):
     size = 8192 if ON_GPU else 1024
     a, b = torch.randn(2, size, size, device=DEVICE).to(dtype)
     source = torch.randn(1 << (28 if ON_GPU else 25), device=DEVICE)
-    target = torch.empty_like(source)
+    target = torch.empty_like(source)  # filled by a kernel: a graph gives a plain copy to a slower engine
     return {
         "matmul_tflops": round(2 * size**3 / device_ms(lambda: a @ b) / 1e9, 2),
-        "copy_gb_per_s": round(2 * source.nbytes / device_ms(lambda: target.copy_(source)) / 1e6),
+        "copy_gb_per_s": round(2 * source.nbytes / device_ms(lambda: torch.neg(source, out=target)) / 1e6),
     }
 
 

@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+from typing import Any
 
 from tqdm import tqdm
 from unearth import PackageFinder
@@ -40,7 +41,7 @@ def _finder(project: str) -> PackageFinder:
     main_index = settings.get("index-url") or os.environ.get("UV_DEFAULT_INDEX")
     offline = settings.get("no-index", "0").lower() in ("1", "true", "yes", "on")
     trusted = settings.get("trusted-host", "").split()
-    client = PyPIClient(
+    client: Any = PyPIClient(
         trusted_hosts=trusted, verify=settings.get("cert", True), proxy=settings.get("proxy"), timeout=60
     )
     finder = PackageFinder(client, index_urls=[main_index] if main_index else [], no_binary=[project])

@@ -16,7 +16,10 @@ pytestmark = pytest.mark.gpu
 def test_the_server_with_triton_and_graphs_agrees_with_transformers(name, dtype):
     folder, prompts = tiny.checkpoint(name), [tiny.words(length, 1) for length in (5, 300, 2500)]
     flags = "--max-model-len 4096 --max-num-batched-tokens 1024 --max-num-seqs 8 --num-gpu-blocks-override 1024"
-    with serve(folder, "--dtype", dtype, "--return-tokens-as-token-ids", *flags.split()) as server, ThreadPoolExecutor() as pool:
+    with (
+        serve(folder, "--dtype", dtype, "--return-tokens-as-token-ids", *flags.split()) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         options = {"model": "llm", "max_tokens": 64, "logprobs": 0, "seed": 1, "extra_body": {"ignore_eos": True}}
         answers = list(pool.map(lambda prompt: server.client().completions.create(prompt=prompt, **options), prompts))
         assert "Attention: Triton" in server.log

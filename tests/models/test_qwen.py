@@ -53,7 +53,9 @@ def test_only_layers_that_attend_have_kv():
 
 
 def test_the_published_layout_under_the_text_name(tmp_path):
-    folder = tiny.altered("vision", tmp_path, config=lambda config: config | {"architectures": ["Qwen3_5MoeForCausalLM"]})
+    folder = tiny.altered(
+        "vision", tmp_path, config=lambda config: config | {"architectures": ["Qwen3_5MoeForCausalLM"]}
+    )
     assert_like_transformers(start(folder), tiny.checkpoint("vision"), PICTURES)
 
 
@@ -64,12 +66,16 @@ def test_without_vision_weights_text_works_and_images_are_refused(tmp_path):
         generate(llm, [as_prompt(*PICTURES[0])])
 
 
-@pytest.mark.parametrize("tensor", ["layers.2.linear_attn.A_log", "layers.1.mlp.experts.down_proj", "blocks.1.attn.qkv.bias"])
+@pytest.mark.parametrize(
+    "tensor", ["layers.2.linear_attn.A_log", "layers.1.mlp.experts.down_proj", "blocks.1.attn.qkv.bias"]
+)
 def test_a_missing_or_misshapen_tensor_is_named(tmp_path, tensor):
     with pytest.raises(GraftError, match=f"lacks the tensor .*{tensor}"):
         start(tiny.altered("vision", tmp_path, lambda found: {k: v for k, v in found.items() if tensor not in k}))
     with pytest.raises(GraftError, match=f"{tensor} has the shape"):
-        start(tiny.altered("vision", tmp_path, lambda found: {k: v[1:] if tensor in k else v for k, v in found.items()}))
+        start(
+            tiny.altered("vision", tmp_path, lambda found: {k: v[1:] if tensor in k else v for k, v in found.items()})
+        )
 
 
 def test_a_truncated_file_is_named(tmp_path):

@@ -61,7 +61,18 @@ def test_an_option_that_cannot_work_is_refused_by_name(options, named):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}}, "gptq"),
+        (
+            {
+                "quantization_config": {
+                    "quant_method": "gptq",
+                    "bits": 4,
+                    "group_size": 128,
+                    "sym": True,
+                    "desc_act": False,
+                }
+            },
+            "gptq",
+        ),
         ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}}, "awq"),
         ({"head_dim": 512}, "head sizes up to 256"),
         ({"is_encoder_decoder": True}, "cross-attention"),

@@ -15,7 +15,7 @@ from filelock import FileLock
 from vllm_graft.paths import cache_folder
 
 _SUPPORT = Path(__file__).parent
-_RECIPES = b"".join((_SUPPORT / name).read_bytes() for name in ("tiny.py", "oracle.py", "chat_template.jinja"))
+_RECIPES = b"".join((_SUPPORT / name).read_bytes() for name in ("tiny.py", "oracle.py", "talker.py", "chat_template.jinja"))
 FOLDER = cache_folder() / "tests" / hashlib.sha256(_RECIPES).hexdigest()[:12]
 
 
@@ -28,7 +28,9 @@ def by_transformers_5(function):
         path = FOLDER / hashlib.sha256(repr((function.__name__, args)).encode()).hexdigest()[:24]
         if not path.exists() and transformers.__version__.startswith("4."):
             job = pickle.dumps((function.__module__, function.__name__, args))
-            subprocess.run([os.environ["ORACLE_PYTHON"], "-m", __name__], input=job, check=True, cwd=_SUPPORT.parents[1])
+            subprocess.run(
+                [os.environ["ORACLE_PYTHON"], "-m", __name__], input=job, check=True, cwd=_SUPPORT.parents[1]
+            )
         with FileLock(f"{path}.lock"):
             if not path.exists():
                 path.write_bytes(pickle.dumps(function(*args)))

@@ -1,6 +1,7 @@
 """Runs a server in a child process."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import openai
+import requests
 
 MODULE = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"]
 
@@ -39,6 +41,31 @@ class Server:
 
     def client(self, api_key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=300)
+
+    def post(self, path, body, **options):
+        data = body if isinstance(body, bytes) else json.dumps(body)
+        return requests.post(self.url + path, data, **{"timeout": 300} | options)
+
+    def unread(self, path, body):
+        """Sends a request and returns its socket. Closing that is a client's going away."""
+        data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
+        return connection
+
+    def metric(self, name):
+        lines = requests.get(f"{self.url}/metrics", timeout=30).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + 60
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} stays at {self.metric(name)}"
+            time.sleep(0.05)
+
+    def assert_idle(self):
+        """The usage is that of the KV blocks or of the state slots, whichever is higher."""
+        for name in ("num_requests_running", "num_requests_waiting", "gpu_cache_usage_perc"):
+            self.wait_for(name, 0)
 
     def wait_until_ready(self, seconds=400):
         deadline = time.monotonic() + seconds
@@ -79,3 +106,13 @@ def assert_answers(server):
     chunks = create(**question, temperature=0, max_tokens=10, stream=True)
     assert "Paris" in whole
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+
+def reference_flags():
+    """The ModelHub platform's command, after the model."""
+    flags = """
+        --max-model-len 100000 --gpu-memory-utilization 0.9 --trust-remote-code -tp 4 --max-num-seqs 1
+        --disable-log-requests --disable-frontend-multiprocessing --max-num-batched-tokens 8192 --enable-chunked-prefill
+        --max-seq-len-to-capture 32768 --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3
+        --enable-prefix-caching"""
+    return flags.split()

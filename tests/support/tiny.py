@@ -29,11 +29,28 @@ QWEN = _COMMON | {
     "linear_num_value_heads": 8,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 24,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
     "eos_token_id": END_OF_TEXT,
 }
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 32}
-TOWER = {"depth": 2, "hidden_size": 96, "num_heads": 4, "intermediate_size": 40, "num_position_embeddings": 36, "out_hidden_size": 64}
+EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 32,
+}
+TOWER = {
+    "depth": 2,
+    "hidden_size": 96,
+    "num_heads": 4,
+    "intermediate_size": 40,
+    "num_position_embeddings": 36,
+    "out_hidden_size": 64,
+}
 PREPROCESSING = {
     "image_processor_type": "Qwen2VLImageProcessor",
     "size": {"shortest_edge": 64 * 64, "longest_edge": 4096 * 4096},
@@ -55,23 +72,32 @@ ZOO = {
     "wide": ("LlamaForCausalLM", _DECODER | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 2048}),
     "mistral": ("MistralForCausalLM", _DECODER | {"sliding_window": 40}),
     "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4}),
-    "gemma2": ("Gemma2ForCausalLM", _DECODER | {"head_dim": 64, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        _DECODER | {"head_dim": 64, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
+    ),
     "bloom": ("BloomForCausalLM", {"vocab_size": VOCABULARY, "hidden_size": 64, "n_head": 4, "n_layer": 2}),
     "gpt2": ("GPT2LMHeadModel", {"vocab_size": VOCABULARY, "n_embd": 64, "n_head": 4, "n_layer": 2}),
     "embedder": ("MistralModel", _DECODER),
-    "fuyu": ("FuyuForCausalLM", {"text_config": _COMMON | {"model_type": "persimmon", "num_hidden_layers": 2, "intermediate_size": 96}}),
+    "fuyu": (
+        "FuyuForCausalLM",
+        {"text_config": _COMMON | {"model_type": "persimmon", "num_hidden_layers": 2, "intermediate_size": 96}},
+    ),
 }
 
 
-def tokenizer():
-    """One token for each byte, then the marks of Qwen's template."""
+def tokenizer(merges=()):
+    """One token for each byte, then the marks of Qwen's template, then one for each merge."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(alphabet)}, []))
+    pieces = dict.fromkeys([*alphabet, *SPECIAL, *ADDED, *map("".join, merges)])
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, list(merges)))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
     core.add_tokens(ADDED)
-    made = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", extra_special_tokens=SPECIAL)
+    made = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", extra_special_tokens=SPECIAL
+    )
     made.chat_template = Path(__file__).with_name("chat_template.jinja").read_text()
     return made
 

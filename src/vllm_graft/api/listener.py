@@ -1,20 +1,22 @@
 """The server's socket."""
 
 import socket
+from pathlib import Path
 
 from vllm_graft.engine.network import LOOPBACK
+from vllm_graft.errors import GraftError
+
+IMAGE_MARK = Path("/etc/vllm-graft-image")  # in a container, nobody could reach loopback
 
 
 def bind(host: str | None, port: int) -> socket.socket:
     """Takes the port before the model loads, but accepts nothing until uvicorn listens on it."""
-    host = host or LOOPBACK
+    host = host or ("0.0.0.0" if IMAGE_MARK.exists() else LOOPBACK)
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind)
+        family, kind, number, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, number)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # a restart need not wait for old connections
-        # uvicorn takes a descriptor for a Unix socket, so asyncio leaves Nagle's delay on. Connections inherit this.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.bind(address)
     except (OSError, OverflowError) as error:
-        raise SystemExit(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port") from None
+        raise GraftError(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port") from None
     return listener

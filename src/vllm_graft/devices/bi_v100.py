@@ -23,7 +23,7 @@ def describe() -> Device:
         name="Iluvatar BI-V100",
         torch_type="cuda",
         collectives="nccl",
-        one_pass_keys=4096,
+        one_pass_keys=4096,  # below the H100's: its matmul library may not split a long reduction
         multiprocessors=16,
         tiles=_TILES,
         triton_off="a hung kernel can wedge this card; VLLM_GRAFT_TRITON=1 tries it",

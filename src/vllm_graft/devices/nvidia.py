@@ -5,14 +5,14 @@ import torch
 from vllm_graft.devices.device import Device
 from vllm_graft.devices.tiles import Tile, Tiles
 
-# The fastest of `python -m benchmarks.tiles` on an H100.
-_HOPPER = {
+# The fastest of `python -m benchmarks.tiles` on an H200, which has the same multiprocessors as an H100.
+HOPPER = {
     64: Tiles(Tile(64, 128, 4, 5, 2, bulk=True), Tile(16, 32, 4, 5, 4), Tile(128, 128, 8)),
     128: Tiles(Tile(128, 128, 8, 5, 1, bulk=True), Tile(16, 64, 4, 5, 2), Tile(128, 128, 8)),
     256: Tiles(Tile(128, 64, 8, 3, 1, bulk=True), Tile(16, 32, 4, 5, 2), Tile(128, 128, 8)),
 }
 # Not measured: the usual FlashAttention shapes for cards with matrix units.
-_OTHERS = {
+OTHERS = {
     128: Tiles(Tile(64, 64, 4, 2, 2), Tile(16, 64, 4, 2, 2), Tile(64, 64, 4)),
     256: Tiles(Tile(64, 32, 4, 2), Tile(16, 32, 4, 2, 2), Tile(64, 64, 8)),
 }
@@ -24,10 +24,10 @@ def describe() -> Device:
         name=card.name,
         torch_type="cuda",
         collectives="nccl",
-        one_pass_keys=4096,
+        one_pass_keys=16_384,  # `torch_decode` in benchmarks/results/attention-gpu.json
         multiprocessors=card.multi_processor_count,
         shared_memory=getattr(card, "shared_memory_per_block_optin", Device.shared_memory),  # torch 2.6 on
-        tiles=_HOPPER if card.major == 9 else _OTHERS,
+        tiles=HOPPER if card.major == 9 else OTHERS,
         graphs=True,
         bfloat16=card.major >= 8,
     )

@@ -70,7 +70,7 @@ def judge(device: Device, trial: Path = _TRIAL, time_limit: float = TIME_LIMIT_S
 
 def _installed_at(module: str) -> str | None:
     spec = importlib.util.find_spec(module)
-    return spec and spec.origin
+    return spec.origin if spec else None
 
 
 def _run(trial: Path, torch_type: str, time_limit: float) -> str | None:

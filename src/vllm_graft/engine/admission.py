@@ -6,8 +6,9 @@ from typing import Any
 
 from vllm.sampling_params import SamplingParams
 
+from vllm_graft.engine.guide import extras_of
 from vllm_graft.engine.sequence import Sequence
-from vllm_graft.models.images import ImageRules
+from vllm_graft.models.images import Image, ImageRules
 
 MOST_CHOICES = 128
 _TURN_MARK = "<|im_start|>"
@@ -19,13 +20,14 @@ class Admission:
         self.turn_mark = tokenizer and tokenizer.get_added_vocab().get(_TURN_MARK)
 
     def sequences(self, inputs: dict[str, Any], params: Any, order: tuple[float, ...]) -> list[Sequence]:
-        self._check_params(params)
+        check_params(params, self.config)
         tokens, limit = list(inputs["prompt_token_ids"] or ()), self.config.max_model_len
         if not tokens:
             raise ValueError("the prompt is empty")
-        self._check_ids("the prompt", tokens)
+        _check_ids("the prompt", tokens, self.config)
 
-        media, images = dict(inputs.get("multi_modal_data") or {}), []
+        media = dict(inputs.get("multi_modal_data") or {})
+        images: list[Image] = []
         if "image" in media and self.images:
             tokens, images = self.images.insert(tokens, media.pop("image"), limit)
         if media:
@@ -36,29 +38,32 @@ class Admission:
         # Later prompts share the system turn, and all before the last turn, whose thinking a template may drop.
         turns = [at for at, token in enumerate(tokens) if token == self.turn_mark]
         most_length = min(limit, len(tokens) + (params.max_tokens or limit))
-        return [
-            Sequence(list(tokens), most_length, (*order, n), images, turns[1:2] + turns[-1:]) for n in range(params.n)
-        ]
+        points, salt = turns[1:2] + turns[-1:], extras_of(params).salt.encode()
+        return [Sequence(list(tokens), most_length, (*order, n), images, points, salt=salt) for n in range(params.n)]
 
-    def _check_params(self, params: Any) -> None:
-        if not isinstance(params, SamplingParams):
-            raise ValueError("this model generates text; it gives no embeddings")
-        if params.n > MOST_CHOICES:
-            raise ValueError(f"n and best_of can be at most {MOST_CHOICES}, not {params.n}")
-        if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.config.max_logprobs:
-            raise ValueError(f"at most {self.config.max_logprobs} logprobs can be returned for a token")
-        if not math.isfinite(params.temperature):
-            raise ValueError("temperature must be finite")
-        if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
-            raise ValueError("logit_bias must hold numbers")
-        self._check_ids("logit_bias", params.logit_bias or ())
-        if params.allowed_token_ids is not None:
-            self._check_ids("allowed_token_ids", params.allowed_token_ids)
-            if not set(params.allowed_token_ids) - (params.all_stop_token_ids if params.min_tokens else set()):
-                raise ValueError("allowed_token_ids leaves no token to choose")
 
-    def _check_ids(self, where: str, ids: Iterable[int]) -> None:
-        size = self.config.get_vocab_size()
-        for token in ids:
-            if not (hasattr(token, "__index__") and 0 <= token < size):
-                raise ValueError(f"{where} has the token id {token!r}; this model's go from 0 to {size - 1}")
+def check_params(params: Any, model_config: Any) -> None:
+    if not isinstance(params, SamplingParams) or model_config.embedding_mode:
+        raise ValueError(f"this model gives only {'embeddings' if model_config.embedding_mode else 'text'}")
+    if params.n > MOST_CHOICES:
+        raise ValueError(f"n and best_of can be at most {MOST_CHOICES}, not {params.n}")
+    if max(params.logprobs or 0, params.prompt_logprobs or 0) > model_config.max_logprobs:
+        raise ValueError(f"at most {model_config.max_logprobs} logprobs can be returned for a token")
+    if not math.isfinite(params.temperature):
+        raise ValueError("temperature must be finite")
+    if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
+        raise ValueError("logit_bias must hold numbers")
+    _check_ids("logit_bias", params.logit_bias or (), model_config)
+    if params.allowed_token_ids is not None:
+        _check_ids("allowed_token_ids", params.allowed_token_ids, model_config)
+        if not set(params.allowed_token_ids) - (params.all_stop_token_ids if params.min_tokens else set()):
+            raise ValueError("allowed_token_ids is empty, or leaves no token to choose")
+    if extras_of(params).grammar and (params.allowed_token_ids or params.min_tokens or params.ignore_eos):
+        raise ValueError("an output format cannot be combined with allowed_token_ids, min_tokens or ignore_eos")
+
+
+def _check_ids(where: str, ids: Iterable[int], model_config: Any) -> None:
+    size = model_config.get_vocab_size()
+    for token in ids:
+        if not (hasattr(token, "__index__") and 0 <= token < size):
+            raise ValueError(f"{where} has the token id {token!r}, out of this model's range of 0 to {size - 1}")

@@ -54,10 +54,19 @@ def prefix_prefill_tile(query: torch.Tensor) -> tuple[int, int]:
     return tile.rows, tile.warps
 
 
-def guide_if_any(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    guide = original(*args, **kwargs)
-    kinds = (guide.json, guide.regex, guide.choice, guide.grammar, guide.json_object)
-    return guide if any(kind is not None for kind in kinds) else None
+async def leave_guide(_original: object, sampling_params: Any, **_: object) -> Any:
+    return sampling_params
+
+
+def only_safetensors(original: Callable[..., Any], loader: Any, model: str, *args: Any, **kwargs: Any) -> Any:
+    folder, files, are_safetensors = original(loader, model, *args, **kwargs)
+    if not are_safetensors and loader.load_config.load_format == "auto":
+        raise UnsupportedError(f"{model} has only pickled weights, which can run code; --load-format pt trusts them")
+    return folder, files, are_safetensors
+
+
+async def wait_for_heartbeats(original: Callable[..., Any], client: Any, timeout: int) -> None:
+    await original(client, timeout=None)
 
 
 def memory_in_use(original: Callable[[Any], float], profiler: Any) -> float:

@@ -100,6 +100,8 @@ def _refuse_model(model: Any) -> None:
     name = "/".join(model.hf_config.architectures)
     if model.is_encoder_decoder_model or model.hf_config.model_type == "mllama":
         raise UnsupportedError(f"{name} needs cross-attention, which vllm-graft does not have")
+    if model.hf_config.model_type in ("chatglm", "molmo") and not model.trust_remote_code:
+        raise UnsupportedError(f"vLLM's {name} always runs the checkpoint's own code, so it needs --trust-remote-code")
     if model.has_inner_state:
         raise UnsupportedError(f"{name} needs vLLM's Mamba kernels, which vllm-graft does not have")
     if not (model.embedding_mode or ModelRegistry.is_text_generation_model(model.hf_config.architectures)):

@@ -3,12 +3,15 @@
 import atexit
 import os
 import shutil
+import socket
 import sys
 import tempfile
+import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
 import psutil
+import torch.distributed as dist
 from vllm import envs
 
 LOOPBACK = "127.0.0.1"
@@ -25,14 +28,38 @@ def rendezvous(original: Callable[[str, int], str], address: str, port: int) -> 
     ray = sys.modules.get("ray")
     if address != LOOPBACK and ray and ray.is_initialized():
         return original(address, port)
-    folder = tempfile.mkdtemp(prefix="vllm-graft-")
+    return f"file://{_private_folder()}/ranks"
+
+
+def engine_socket(_original: object) -> str:
+    """The server and its engine process exchange pickles here."""
+    return f"ipc://{_private_folder(envs.VLLM_RPC_BASE_PATH)}/engine"
+
+
+def _private_folder(parent: str | None = None) -> str:
+    folder = tempfile.mkdtemp(prefix="vllm-graft-", dir=parent)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return f"file://{folder}/ranks"
+    return folder
 
 
-def use_own_interface(rendezvous: str) -> None:
+def meet(rendezvous: str, rank: int, ranks: int, backend: str) -> None:
+    """Starts torch's process group, listening only on this machine's own address."""
+    if dist.is_initialized():
+        return
+    _use_interface_of(LOOPBACK if rendezvous.startswith("file:") else own_address())
+    if rendezvous.startswith("file:"):
+        dist.init_process_group(backend, rendezvous, world_size=ranks, rank=rank)
+        return
+    url = urllib.parse.urlsplit(rendezvous)
+    assert url.hostname and url.port
+    family = socket.AF_INET6 if ":" in url.hostname else socket.AF_INET
+    listener = None if rank else socket.create_server((url.hostname, url.port), family=family).detach()
+    store = dist.TCPStore(url.hostname, url.port, ranks, is_master=not rank, master_listen_fd=listener)
+    dist.init_process_group(backend, store=store, world_size=ranks, rank=rank)
+
+
+def _use_interface_of(address: str) -> None:
     """Left alone, gloo and NCCL listen wherever the host name or their own guess points."""
-    address = LOOPBACK if rendezvous.startswith("file:") else own_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -60,23 +60,29 @@ class Pool:
         can_follow = after is not None and after + count < self.size and not self._holders[following].any()
         if not count or (can_follow and not self._last_used[following].any()):
             return following
-
         idle = np.flatnonzero(self._holders == 0)
-        candidates = oldest = idle[self._last_used[idle] == 0]
-        if len(oldest) < count:  # to get neighbours, look at twice as many as must go
-            by_age = idle[np.argsort(self._last_used[idle], kind="stable")]
-            oldest, candidates = np.sort(by_age[:count]), np.sort(by_age[: 2 * count - 1])
-            if can_follow and np.isin(following, candidates).all():
-                return following
+        empty = idle[self._last_used[idle] == 0]
+        if len(empty) >= count:
+            return self._among_empty(empty, count)
 
-        starts = np.flatnonzero(np.diff(candidates, prepend=-2) != 1)
-        lengths = np.diff(starts, append=len(candidates))
+        # Neighbours are worth evicting out of turn, as long as they are, on average, among the older ones.
+        by_age = idle[np.argsort(self._last_used[idle], kind="stable")]
+        turn = np.full(self.size, count * self.size)
+        turn[by_age] = np.arange(len(idle)) * (self._last_used[by_age] > 0)
+        totals = np.concatenate([[0], turn.cumsum()])
+        costs, acceptable = totals[count:] - totals[:-count], count * (count - 1) * (1 / 2 + len(idle) / (4 * count))
+        start = following[0] if can_follow and costs[following[0]] <= acceptable else costs.argmin()
+        return np.arange(start, start + count) if costs[start] <= acceptable else np.sort(by_age[:count])
+
+    def _among_empty(self, empty: np.ndarray, count: int) -> np.ndarray:
+        starts = np.flatnonzero(np.diff(empty, prepend=-2) != 1)
+        lengths = np.diff(starts, append=len(empty))
         start, spare = starts[lengths.argmax()], lengths.max() - count
         if spare < 0:
-            return oldest[:count]
-        if candidates[start] and self._holders[candidates[start] - 1] and len(oldest) > count:
+            return empty[:count]
+        if empty[start] and self._holders[empty[start] - 1]:
             start += spare // 2  # leave the holder on the left room to grow
-        return candidates[start : start + count]
+        return empty[start : start + count]
 
 
 class Tiers:

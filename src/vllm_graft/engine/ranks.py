@@ -55,7 +55,7 @@ class Ranks:
         return self._made
 
     def finish_failed_step(self, collectives: list[Shape]) -> None:
-        """Joins the all-reduces and the final gather that this rank missed, with NaN, which fails the step everywhere."""
+        """Joins the all-reduces and the final gather that this rank missed, with NaN, which rank 0 notices."""
         with _fatal("the device is lost"):
             torch.zeros(1, device=self.device).item()
         with _fatal("a failed step could not be finished"):

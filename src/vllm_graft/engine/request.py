@@ -7,6 +7,7 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.sequence import RequestMetrics
 
+from vllm_graft.engine.guide import Guide, Vocabulary, extras_of
 from vllm_graft.engine.sampler import Logprobs, Sampled, Sampling, wanted_choices
 from vllm_graft.engine.sequence import Sequence
 from vllm_graft.engine.text import Decoder, StoppedText
@@ -29,7 +30,8 @@ class Choice:
     def __init__(self, request: "Request", index: int, sequence: Sequence) -> None:
         params = request.params
         self.request, self.index, self.sequence = request, index, sequence
-        self.sampling = Sampling(params, sequence, index)
+        self.guide = Guide(extras_of(params), request.vocabulary, request.matcher, params.all_stop_token_ids)
+        self.sampling = Sampling(params, sequence, index, self.guide)
         self.decoder = request.decoder(sequence.tokens)
         self.text = StoppedText(params.stop, params.include_stop_str_in_output)
         self.pieces: list[str] = []  # of text, one for each token
@@ -47,13 +49,15 @@ class Choice:
             self.cumulative_logprob += logprobs[token].logprob
 
         text = self.decoder.push(token) if self.decoder else ""
+        thought = self.guide.advance(token, text)
         may_stop = len(tokens) - self.sequence.prompt_length >= params.min_tokens
         is_end = token == self.request.end_token and not params.ignore_eos
         if may_stop and (is_end or token in params.stop_token_ids):
             self.finish_reason, self.stop_reason = "stop", None if is_end else token
             text = self.text.flush() + (text if params.include_stop_str_in_output else "")
         else:
-            text, self.stop_reason = self.text.push(text, may_stop)
+            answer, self.stop_reason = self.text.push(text[thought:], may_stop)
+            text = text[:thought] + answer
             if self.stop_reason is not None:
                 self.finish_reason = "stop"
             elif len(tokens) >= self.sequence.most_length:
@@ -63,7 +67,7 @@ class Choice:
     def report(self, index: int, only_news: bool) -> CompletionOutput:
         start, self.reported = self.reported if only_news else 0, len(self.pieces)
         with_logprobs = self.request.params.logprobs is not None
-        return CompletionOutput(
+        output = CompletionOutput(
             index,
             "".join(self.pieces[start:]),
             tuple(self.sequence.tokens[self.sequence.prompt_length + start :]),
@@ -72,6 +76,8 @@ class Choice:
             self.finish_reason,
             self.stop_reason,
         )
+        output.num_reasoning_tokens = self.guide.thinking_tokens
+        return output
 
 
 class Request:
@@ -83,12 +89,14 @@ class Request:
         prompt: str | None,
         sequences: list[Sequence],
         params: Any,
-        tokenizer: Any,
+        vocabulary: Vocabulary,
         arrival_time: float,
     ) -> None:
-        self.request_id, self.prompt, self.params, self.tokenizer = request_id, prompt, params, tokenizer
+        self.request_id, self.prompt, self.params = request_id, prompt, params
+        self.vocabulary, self.tokenizer, grammar = vocabulary, vocabulary.tokenizer, extras_of(params).grammar
+        self.matcher = None if grammar is None else vocabulary.compile(grammar)
         self.prompt_tokens = list(sequences[0].tokens)
-        self.end_token = tokenizer and tokenizer.eos_token_id
+        self.end_token = self.tokenizer and self.tokenizer.eos_token_id
         self.choices = [Choice(self, index, sequence) for index, sequence in enumerate(sequences)]
         self.metrics = RequestMetrics(arrival_time, arrival_time, None, None, None)
         self.prompt_logprobs: list[Logprobs | None] | None = None

@@ -80,7 +80,8 @@ class Runner:
 
     def _batch(self, work: list[Work], upload: Upload) -> Batch:
         tokens: list[int] = []
-        spans, runs, logit_rows, positions = [], [], [], []
+        logit_rows: list[int] = []
+        spans, runs, positions = [], [], []
         for item in work:
             row, count = len(tokens), len(item.tokens)
             tokens += item.tokens

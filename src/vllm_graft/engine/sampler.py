@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.sequence import Logprob
 
+from vllm_graft.engine.guide import Guide, extras_of
 from vllm_graft.engine.plan import Work
 from vllm_graft.engine.sequence import Sequence
 from vllm_graft.kernels.sampling import Draw, sample
@@ -29,8 +30,8 @@ class Sampled:
 class Sampling:
     """One sequence's sampling rules. Its tensors are its own, and follow its tokens a step at a time."""
 
-    def __init__(self, params: Any, sequence: Sequence, choice: int) -> None:
-        self.params, self.sequence, self.choice = params, sequence, choice
+    def __init__(self, params: Any, sequence: Sequence, choice: int, guide: Guide) -> None:
+        self.params, self.sequence, self.choice, self.guide = params, sequence, choice, guide
         self.logprobs: int | None = (
             0 if params.logprobs is None and params.n > wanted_choices(params) else params.logprobs
         )
@@ -102,8 +103,8 @@ class Sampling:
 
 
 def wanted_choices(params: Any) -> int:
-    """With `best_of`, vLLM moves `n` here and puts `best_of` in its place."""
-    return params._real_n or params.n
+    """With `best_of`, `params.n` is how many are generated."""
+    return extras_of(params).keep or params._real_n or params.n
 
 
 def bytes_per_sequence(vocab_size: int) -> int:
@@ -123,6 +124,8 @@ def sample_step(logits: torch.Tensor, work: list[Work], rules: list[Sampling]) -
     for row, rule in enumerate(rules):
         if ready[row] and rule.adjusts:
             rule.adjust(last[row])
+        if ready[row] and rule.guide.constrains:
+            rule.guide.constrain(last[row])
     tokens = sample(last, [rule.draw() if is_ready else Draw() for rule, is_ready in zip(rules, ready)])
     chosen = torch.where(finite, tokens, -1).tolist()
     if -1 in chosen:

@@ -43,7 +43,7 @@ class Sequence:
         return self.scored is not None and self.scored < self.prompt_length - 1
 
     def block_keys(self, length: int, block_size: int) -> list[bytes]:
-        """Extends `keys` over the whole blocks of `length` tokens. Each key covers all content up to its block's end."""
+        """Extends `keys` over the whole blocks of `length` tokens. A key covers everything up to its block's end."""
         for start in range(len(self.keys) * block_size, length - block_size + 1, block_size):
             digest = hashlib.sha256(self.keys[-1] if self.keys else hashlib.sha256(self.salt).digest())
             digest.update(array("q", self.tokens[start : start + block_size]))

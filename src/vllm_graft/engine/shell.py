@@ -1,11 +1,13 @@
-"""vLLM's `LLMEngine` with our middle. `LLM`, `AsyncLLMEngine` and the engine process drive it as they would the original."""
+"""vLLM's `LLMEngine` with our middle. `LLM` and both servers drive it as they would the original."""
 
 import asyncio
+import contextlib
 import copy
 import itertools
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +16,14 @@ from vllm.engine.async_llm_engine import _AsyncLLMEngine
 from vllm.engine.llm_engine import LLMEngine, _load_generation_config_dict
 from vllm.inputs.preprocess import InputPreprocessor
 from vllm.logger import init_logger
-from vllm.model_executor.guided_decoding import get_local_guided_decoding_logits_processor
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
+from vllm.usage.usage_lib import UsageContext
 
 from vllm_graft.engine.admission import Admission
 from vllm_graft.engine.config import takes_own_engine
 from vllm_graft.engine.executors import first_rank, watch_ranks
+from vllm_graft.engine.guide import Vocabulary, extras_of, grammar_of
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.request import Choice, FailedOutput, Request
 from vllm_graft.engine.sampler import sample_step
@@ -45,7 +48,8 @@ def new_engine(cls: type, **arguments: Any) -> object:
 class Engine(LLMEngine):
     def __init__(self, executor_class: type, log_stats: bool, stat_loggers: Any = None, **arguments: Any) -> None:
         configs = {f"{name}_config": arguments[f"{name}_config"] for name in [*_CONFIGS, "observability"]}
-        vars(self).update(configs)
+        for name, config in configs.items():
+            setattr(self, name, config)
         self.decoding_config = arguments["decoding_config"] or DecodingConfig()
         self.tokenizer = None if self.model_config.skip_tokenizer_init else self._init_tokenizer()
         self.generation_config_fields = _load_generation_config_dict(self.model_config)
@@ -53,6 +57,11 @@ class Engine(LLMEngine):
         self.input_processor = lambda inputs: inputs
         self.tracer = self.process_request_outputs_callback = None
         self._text = self.tokenizer and self.get_tokenizer()
+        self._vocabulary = Vocabulary(self._text, self.model_config.get_vocab_size())
+
+        if arguments.get("usage_context") == UsageContext.OPENAI_API_SERVER:
+            with contextlib.suppress(ValueError):  # a tokenizer that llguidance cannot use matters only to grammars
+                self._vocabulary.compile('start: "x"')  # so that the first real one does not wait
 
         self.model_executor = executor_class(**configs)
         watch_ranks(self.model_executor)
@@ -90,19 +99,18 @@ class Engine(LLMEngine):
         if isinstance(params, SamplingParams):
             params = self._completed(params)
         sequences = self._admission.sequences(processed_inputs, params, (priority, next(self._arrivals)))
-        request = Request(request_id, processed_inputs.get("prompt"), sequences, params, self._text, arrival_time)
+        request = Request(request_id, processed_inputs.get("prompt"), sequences, params, self._vocabulary, arrival_time)
         self._requests[request_id] = request
         for choice in request.choices:
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
 
     def _completed(self, given: SamplingParams) -> SamplingParams:
-        params = given.clone()
+        params = copy.copy(given)  # `clone` runs the constructor again, which loses `n` if there is a `best_of`
+        params._all_stop_token_ids = set(params.stop_token_ids)
         params.update_from_generation_config(self.generation_config_fields, self._text and self._text.eos_token_id)
-        if guide := copy.copy(params.guided_decoding):
-            guide.backend = guide.backend or self.decoding_config.guided_decoding_backend
-            processor = get_local_guided_decoding_logits_processor(guide, self._text)
-            params.logits_processors = [*(params.logits_processors or []), *filter(None, [processor])]
+        if params.guided_decoding:
+            params.graft = replace(extras_of(params), grammar=grammar_of(params.guided_decoding))
         return params
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
@@ -130,18 +138,24 @@ class Engine(LLMEngine):
             return self._recover(step, results)
 
         self.scheduler.succeeded(step)
-        now, advanced = time.time(), {}
+        now, advanced, failed = time.time(), {}, {}
         for choice, sampled in zip(choices, results):
-            choice.request.take(choice, sampled)
+            try:
+                choice.request.take(choice, sampled)
+            except Exception as error:
+                logger.exception("The output of request %s failed", choice.request.request_id)
+                failed[choice.request.request_id] = FailedOutput(choice.request.request_id, type(error).__name__)
             if sampled.token is not None:
                 advanced[choice.request.request_id] = choice.request
                 self._tally.token(choice, now)
             if choice.finish_reason:
                 self._retire(choice)
-        for request in advanced.values():
+        self.abort_request(failed)
+        healthy = [request for name, request in advanced.items() if name not in failed]
+        for request in healthy:
             if request.finished:
                 self._tally.finish(self._requests.pop(request.request_id), now)
-        return [output for request in advanced.values() if (output := request.report())]
+        return [*failed.values(), *filter(None, (request.report() for request in healthy))]
 
     def _recover(self, step: Step, cause: str) -> list[RequestOutput]:
         failed = [self._choices[sequence].request.request_id for sequence in self.scheduler.failed(step)]
@@ -180,6 +194,15 @@ class AsyncEngine(Engine, _AsyncLLMEngine):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._thread = ThreadPoolExecutor(1, "engine")
+
+    async def add_request_async(self, **request: Any) -> None:
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._thread, partial(self.add_request, **request))
+        except ValueError:
+            raise
+        except Exception as error:  # vLLM's loop survives only a ValueError
+            logger.exception("A request could not be added")
+            raise ValueError(f"the request could not be added ({type(error).__name__})") from error
 
     async def step_async(self, virtual_engine: int) -> list[RequestOutput]:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self.step)

@@ -59,7 +59,7 @@ class Tally:
             num_running_sys=len(scheduler.running),
             num_waiting_sys=len(scheduler.waiting),
             num_swapped_sys=0,
-            gpu_cache_usage_sys=_held_share(scheduler.cache.kv.device),
+            gpu_cache_usage_sys=max(_held_share(scheduler.cache.kv.device), _held_share(scheduler.cache.states.device)),
             cpu_cache_usage_sys=len(scheduler.cache.kv.host.index) / max(1, scheduler.cache.kv.host.size),
             gpu_prefix_cache_hit_rate=self._cached_tokens / max(1, self._prompt_tokens),
             cpu_prefix_cache_hit_rate=-1.0,  # vLLM's mark for a figure that is not kept
@@ -70,4 +70,4 @@ class Tally:
 
 
 def _held_share(pool: Pool) -> float:
-    return 1 - pool.available / pool.size
+    return (pool.size - pool.available) / max(1, pool.size)

@@ -14,7 +14,7 @@ from vllm.model_executor import set_random_seed
 from vllm_graft import devices
 from vllm_graft.engine import memory, sampler
 from vllm_graft.engine.forms import Forms
-from vllm_graft.engine.network import use_own_interface
+from vllm_graft.engine.network import meet
 from vllm_graft.engine.plan import Plan
 from vllm_graft.engine.prefix_cache import Capacity
 from vllm_graft.engine.ranks import FatalError, Ranks, Shape
@@ -32,13 +32,18 @@ def join_ranks(worker: Any) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if parent := multiprocessing.parent_process():  # a killed parent must not leave the device occupied
-        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
     count, rendezvous = worker.parallel_config.world_size, worker.distributed_init_method
-    use_own_interface(rendezvous)
+    meet(rendezvous, worker.rank, count, kind.collectives)
     distributed.init_distributed_environment(count, worker.rank, rendezvous, worker.local_rank, kind.collectives)
     distributed.ensure_model_parallel_initialized(count, 1)
     set_random_seed(worker.model_config.seed)
     return device
+
+
+def _exit_after(parent: Any) -> None:
+    parent.join()
+    os._exit(1)
 
 
 class Worker:

@@ -69,7 +69,7 @@ def _arrange(chosen: Tensor, experts: int, tile: int) -> tuple[Tensor, Tensor, T
 def _run_tiles(
     x: Tensor, tokens: Tensor | None, experts: Tensor | None, gate_up: Tensor, down: Tensor, out: Tensor
 ) -> None:
-    """Without `tokens`, `x` is in tiles already. Without `experts`, tile e is expert e's, whose weights are not copied."""
+    """Without `tokens`, `x` is in tiles already. Without `experts`, tile e reads expert e's weights in place."""
     tile_bytes = (
         (2 * out[0].numel() + (0 if experts is None else gate_up[0].numel())) * out.element_size() if len(out) else 1
     )

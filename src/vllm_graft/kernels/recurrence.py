@@ -31,7 +31,8 @@ class Recurrence:
             return
 
         # The convolution sees each run behind its history. `padded` picks that order from histories + tokens.
-        padded, rows, saves, row = [], [], [], 0
+        padded, saves, row = [], [], 0
+        rows: list[tuple[int, int, int]] = []
         for number, run in enumerate(long):
             padded += [number * history + np.arange(history), len(long) * history + row + np.arange(run.tokens)]
             self.first_slots[len(rows)], done = run.slot, 0

@@ -73,8 +73,10 @@ class ImageRules:
             return None
         side = config.vision.patch_size * config.vision.spatial_merge_size
         asked, published = dict(model_config.mm_processor_kwargs or {}), model_config.hf_image_processor_config
-        least = published.get("min_pixels") or (published.get("size") or {}).get("shortest_edge") or _LEAST_PIXELS
-        least, most = asked.pop("min_pixels", least), asked.pop("max_pixels", MOST_TOKENS * side**2)
+        sizes = published.get("size") or {}
+        least = published.get("min_pixels") or sizes.get("shortest_edge") or _LEAST_PIXELS
+        most = min(published.get("max_pixels") or sizes.get("longest_edge") or math.inf, MOST_TOKENS * side**2)
+        least, most = asked.pop("min_pixels", least), asked.pop("max_pixels", most)
         if asked or most < side**2:
             raise UnsupportedError(f"--mm-processor-kwargs takes min_pixels, and max_pixels of {side**2} or more")
         return cls(config.image_token_id, side, min(least, most), most, most_images)
@@ -94,8 +96,7 @@ class ImageRules:
         """Repeats each image's token as often as the image needs."""
         pictures = list(given) if isinstance(given, list | tuple) else [given]
         marks = [at for at, token in enumerate(tokens) if token == self.token]
-        if len(pictures) > self.most_images:
-            raise ValueError(f"a request can have at most {self.most_images} images, not {len(pictures)}")
+        self.check_count(len(pictures))
         if len(marks) != len(pictures):
             raise ValueError(f"the prompt has {len(marks)} image placeholders for {len(pictures)} images")
 
@@ -105,22 +106,37 @@ class ImageRules:
             expanded += tokens[after_previous:mark]
             images.append(self._prepared(picture, len(expanded)))
             expanded += [self.token] * (images[-1].stop - images[-1].start)
-            if len(expanded) > most_tokens:
-                raise ValueError(f"with its images, the prompt exceeds the maximum context length of {most_tokens}")
+            self.check_length(len(expanded), most_tokens)
         return expanded + tokens[marks[-1] + 1 if marks else 0 :], images
 
-    def _prepared(self, picture: object, start: int) -> Image:
-        if not isinstance(picture, PIL.Image.Image) or not min(picture.size):
-            raise ValueError("an image must be a PIL image of at least one pixel")
-        try:
-            picture = PIL.ImageOps.exif_transpose(picture)
-            if picture.has_transparency_data:
-                picture = PIL.Image.alpha_composite(
-                    PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
-                )
-            rows, columns = self.grid(*picture.size)
-            size = columns * self.side, rows * self.side
-            pixels = picture.convert("RGB").resize(size, PIL.Image.Resampling.BICUBIC).tobytes()
-        except OSError as error:  # PIL decodes lazily
-            raise ValueError(f"an image cannot be decoded: {error}") from error
+    def check_count(self, images: int) -> None:
+        if images > self.most_images:
+            raise ValueError(f"a request can have at most {self.most_images} images")
+
+    @staticmethod
+    def check_length(tokens: int, most_tokens: int) -> None:
+        if tokens > most_tokens:
+            raise ValueError(f"with its images, the prompt exceeds the maximum context length of {most_tokens}")
+
+    def scaled(self, picture: object) -> PIL.Image.Image:
+        picture = upright_rgb(picture)
+        rows, columns = self.grid(*picture.size)
+        return picture.resize((columns * self.side, rows * self.side), PIL.Image.Resampling.BICUBIC)
+
+    def _prepared(self, given: object, start: int) -> Image:
+        picture = self.scaled(given)
+        rows, columns, pixels = picture.height // self.side, picture.width // self.side, picture.tobytes()
         return Image(start, rows, columns, hashlib.sha256(f"{rows} {columns} ".encode() + pixels).digest(), pixels)
+
+
+def upright_rgb(picture: object) -> PIL.Image.Image:
+    """As a viewer would show it on white."""
+    if not isinstance(picture, PIL.Image.Image) or not min(picture.size):
+        raise ValueError("an image must be a PIL image of at least one pixel")
+    try:
+        upright = PIL.ImageOps.exif_transpose(picture)
+        if upright.mode in ("RGBA", "LA", "PA") or "transparency" in upright.info:
+            upright = PIL.Image.alpha_composite(PIL.Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+        return upright.convert("RGB")
+    except Exception as error:  # PIL decodes only now, and its decoders raise all kinds
+        raise ValueError(f"an image cannot be decoded ({type(error).__name__})") from None

@@ -3,14 +3,16 @@
 import triton
 import triton.language as tl
 
+T = tl.tensor  # a pointer, a number or a block
+
 
 @triton.jit
 def _sweep(
-    acc, peak, total, q, keys, values, table, start, stop, positions, slopes, scale, first_slot, kv_head,
-    SLOT_STRIDE: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    SOFT_CAP: tl.constexpr, ALIBI: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, MASKED: tl.constexpr,
-    BULK: tl.constexpr,
-):  # fmt: skip
+    acc: T, peak: T, total: T, q: T, keys: T, values: T, table: T, start: T, stop: T, positions: T, slopes: T, scale: T,
+    first_slot: T, kv_head: T, SLOT_STRIDE: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, ALIBI: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    MASKED: tl.constexpr, BULK: tl.constexpr,
+) -> tuple[T, T, T]:  # fmt: skip
     """Folds keys `start` to `stop` into an online softmax. With BULK, `keys` and `values` are tensor descriptors."""
     dims = tl.arange(0, DIMS)[None, :]
     for first in range(start, stop, KEYS):
@@ -53,12 +55,11 @@ def _sweep(
 
 @triton.jit
 def attend(
-    query, keys, values, out, parts, log_sums, jobs, tables, alibi_slopes, scale, query_stride, head_stride,
-    bulk_keys, bulk_values,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, ALIBI: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, BULK: tl.constexpr,
-):  # fmt: skip
+    query: T, keys: T, values: T, out: T, parts: T, log_sums: T, jobs: T, tables: T, alibi_slopes: T, scale: T,
+    query_stride: T, head_stride: T, bulk_keys: T, bulk_values: T, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
+    ALIBI: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, BULK: tl.constexpr,
+) -> None:  # fmt: skip
     """One job for one KV head. Row r is head r % GROUP of the job's token r // GROUP."""
     kv_head = tl.program_id(0) % KV_HEADS
     job = jobs + tl.program_id(0) // KV_HEADS * 8
@@ -101,10 +102,9 @@ def attend(
 
 @triton.jit
 def merge(
-    out, parts, log_sums, merges,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, ROWS: tl.constexpr,
-    PARTS: tl.constexpr, DIMS: tl.constexpr,
-):  # fmt: skip
+    out: T, parts: T, log_sums: T, merges: T, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, PARTS: tl.constexpr, DIMS: tl.constexpr,
+) -> None:  # fmt: skip
     """Joins the parts of one row of a split tile, for one run of DIMS dimensions."""
     entry = merges + tl.program_id(0) // KV_HEADS * 4
     kv_head, row = tl.program_id(0) % KV_HEADS, tl.program_id(1)

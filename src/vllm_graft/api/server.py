@@ -1,0 +1,104 @@
+"""vLLM's HTTP server, with our endpoints for text, safe defaults, and an exit when the engine is gone."""
+
+import asyncio
+import copy
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from vllm.entrypoints.openai import api_server
+from vllm.entrypoints.openai.tool_parsers import ToolParserManager
+from vllm.logger import init_logger
+
+from vllm_graft.api import listener, protocol, utilities
+from vllm_graft.api.chat import chat
+from vllm_graft.api.completions import completions
+from vllm_graft.api.endpoint import Endpoint
+from vllm_graft.api.errors import ApiError
+from vllm_graft.api.formats import REASONING_PARSERS
+from vllm_graft.api.guard import MOST_HEADER_BYTES, Guard
+from vllm_graft.api.service import Service
+from vllm_graft.engine.executors import die
+from vllm_graft.errors import GraftError, UnsupportedError
+
+logger = init_logger("vllm.graft")
+
+_ENDPOINTS: dict[str, tuple[Any, Any]] = {
+    "/v1/chat/completions": (protocol.ChatRequest, chat),
+    "/v1/completions": (protocol.CompletionRequest, completions),
+    "/v1/embeddings": (protocol.EmbeddingRequest, utilities.embeddings),
+    "/tokenize": (protocol.TokenizeRequest, utilities.tokenize),
+    "/detokenize": (protocol.DetokenizeRequest, utilities.detokenize),
+}
+
+
+def add_flags(original: Callable[[Any], Any], parser: Any) -> Any:
+    add = original(parser).add_argument
+    add("--reasoning-parser", choices=REASONING_PARSERS, default="auto", help="auto follows the chat template.")
+    add("--allowed-media-domains", nargs="+", default=[], metavar="HOST", help="Hosts to fetch images from.")
+    add("--trust-request-chat-template", action="store_true", help="Run Jinja templates that requests bring.")
+    parser.set_defaults(tool_call_parser="auto", allowed_origins=[])
+    return parser
+
+
+async def run_server(_original: object, args: Any, **uvicorn_options: Any) -> None:
+    try:
+        await _run(args, uvicorn_options)
+    except GraftError as error:
+        raise SystemExit(f"vllm-graft: {error}") from None
+
+
+async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:
+    if args.tokenizer_mode == "mistral" or args.skip_tokenizer_init:
+        raise UnsupportedError("the server needs a Transformers tokenizer: no --skip-tokenizer-init or mistral mode")
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    key = os.environ.pop("VLLM_API_KEY", None) or args.api_key
+    socket = listener.bind(args.host, args.port)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains first, then calls this
+
+    async with api_server.build_async_engine_client(args) as engine:
+        service = Service(engine, await engine.get_model_config(), await engine.get_tokenizer(None), args)
+        config = uvicorn.Config(
+            Guard(_app(service, args), key, args.root_path),
+            http="h11",  # the parser that limits headers
+            h11_max_incomplete_event_size=MOST_HEADER_BYTES,
+            ws="none",
+            log_level=args.uvicorn_log_level,
+            timeout_keep_alive=75,  # longer than clients keep idle connections, so that none is closed in use
+            **{name: getattr(args, name) for name in ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs")},
+            **uvicorn_options,
+        )
+        server = uvicorn.Server(config)
+        watch = asyncio.create_task(_watch(engine))
+        logger.info("Serving %s on %s port %d", service.names[0], *socket.getsockname()[:2])
+        try:
+            await server.serve([socket])
+        finally:
+            watch.cancel()
+
+
+def _app(service: Service, args: Any) -> Any:
+    theirs = copy.copy(args)
+    vars(theirs).update(api_key=None, enable_auto_tool_choice=False, chat_template=None, disable_fastapi_docs=True)
+    app = api_server.build_app(theirs)
+    api_server.init_app_state(service.engine, service.config, app.state, theirs)
+    app.router.routes[:0] = [
+        Route(path, Endpoint(service, *rest), methods=["POST"]) for path, rest in _ENDPOINTS.items()
+    ]
+    app.add_exception_handler(HTTPException, lambda _, error: ApiError(error.detail, error.status_code).response)
+    return app
+
+
+async def _watch(engine: Any) -> None:
+    """A slow step is no sign of death. An exception that escapes the engine is, and so is a process that has ended."""
+    children = multiprocessing.active_children()
+    while not engine.errored and all(child.is_alive() for child in children):
+        await asyncio.sleep(0.2)
+    die("the engine has stopped; the lines above say why")
