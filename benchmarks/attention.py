@@ -11,8 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from benchmarks.cases import DTYPE, Case, decode, prefill
-from benchmarks.timing import DEVICE, ON_GPU, RESULTS, ceilings, device_ms, save, wall_ms
+from benchmarks.timing import DEVICE, ON_GPU, RESULTS, ceilings, device_ms, save
 from vllm_graft import devices
+from vllm_graft.doctor.checks import wall_ms
 from vllm_graft.engine.forms import Forms
 from vllm_graft.kernels.attention.partitioned import Partitioned
 from vllm_graft.kernels.attention.reference import Reference

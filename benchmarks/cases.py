@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.timing import DEVICE, ON_GPU
-from tests.kernels.paged import Problem, make_spec
+from vllm_graft.kernels.attention.problem import Problem, make_spec
 
 DTYPE = torch.float16 if ON_GPU else torch.float32
 # Heads, KV heads and head size. "rank" is one of four ranks of Qwen3.6-35B-A3B, and "whole" all of it.

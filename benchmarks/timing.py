@@ -5,34 +5,17 @@ import importlib.metadata
 import json
 import platform
 import statistics
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from vllm_graft import devices
+from vllm_graft.doctor.checks import wall_ms
 
 DEVICE = torch.device(devices.detect().torch_type)
 ON_GPU = DEVICE.type == "cuda"
 RESULTS = Path(__file__).parent / "results"
-
-
-def synchronize():
-    if ON_GPU:
-        torch.cuda.synchronize()
-
-
-def wall_ms(run, repeats=15):
-    """Median time of one call from an idle device, launches included."""
-    times = []
-    for _ in range(repeats + 1):
-        synchronize()
-        start = time.perf_counter()
-        run()
-        synchronize()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[1:])
 
 
 @functools.cache

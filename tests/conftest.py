@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 torch.set_num_threads(1)  # the cores go to pytest's workers
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles vLLM anew
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -20,6 +21,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too")
     parser.addoption("--vendor-tree", metavar="DIR", help="a vendor's unpatched vllm package folder; it is copied")
+    parser.addoption("--kuberay-crd", metavar="FILE", help="KubeRay's definition of RayCluster")
+    parser.addoption("--port", type=int, help="run the conformance tests against a server that is already listening")
 
 
 def pytest_configure():
@@ -33,5 +36,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--all"):
             item.add_marker(pytest.mark.skip(reason="runs with --all"))
+        if item.get_closest_marker("images") and os.geteuid():
+            item.add_marker(pytest.mark.skip(reason="needs root"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

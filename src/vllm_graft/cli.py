@@ -8,7 +8,8 @@ from pathlib import Path
 
 from vllm_graft.errors import GraftError
 from vllm_graft.patching import tree as patching
-from vllm_graft.paths import vendored_trees
+from vllm_graft.paths import COREX, vendored_trees
+from vllm_graft.submit import submit
 from vllm_graft.vendoring import VLLM_VERSION, patched_tree
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +33,18 @@ def main(argv: list[str] | None = None) -> int:
         if args.command == "vendor":
             print(patched_tree(args.sdist).parent)
             return 0
-        return _edit_tree(args.command, args.tree or _default_tree())
+        if args.command == "submit":
+            print(
+                f"{args.folder}: {submit(args.folder, args.force) / 1e6:.1f} MB. Commit it as the root of a repository."
+            )
+            return 0
+        if args.command == "doctor":
+            from vllm_graft.doctor.report import doctor  # imports torch
+
+            return doctor(_default_tree(), args.risky, args.json, args.time_limit)
+        if not (tree := args.tree or _default_tree()):
+            raise GraftError("vLLM is neither installed nor vendored; run `vllm-graft vendor`, or pass --tree")
+        return _edit_tree(args.command, tree)
     except (GraftError, OSError) as error:
         print(f"vllm-graft: {error}", file=sys.stderr)
         return 1
@@ -56,6 +68,15 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=summary, description=summary).add_argument(
             "--tree", type=Path, metavar="DIR", help="a vllm package folder (default: the installed, else the vendored)"
         )
+    summary = "write a folder that the ModelHub platform can build offline"
+    folder = commands.add_parser("submit", help=summary, description=summary)
+    folder.add_argument("folder", type=Path, metavar="DIR")
+    folder.add_argument("--force", action="store_true", help="replace an earlier submission in DIR")
+    summary = "check and time every kernel on this device"
+    doctor = commands.add_parser("doctor", help=summary, description=summary)
+    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    doctor.add_argument("--risky", action="store_true", help="also run what may hang a card until its host is reset")
+    doctor.add_argument("--time-limit", type=float, default=180, metavar="SECONDS", help="for each check")
     return parser
 
 
@@ -74,14 +95,13 @@ def _edit_tree(command: str, tree: Path) -> int:
 
 def _installed_tree() -> Path | None:
     spec = importlib.util.find_spec("vllm")
-    return Path(spec.origin).parent if spec and spec.origin else None  # a bare folder named vllm has no origin
+    if spec and spec.origin:  # a bare folder named vllm has none
+        return Path(spec.origin).parent
+    return next(COREX.glob("lib*/python3/dist-packages/vllm"), None)  # a build may lack the image's PYTHONPATH
 
 
-def _default_tree() -> Path:
-    tree = _installed_tree() or vendored_trees() / VLLM_VERSION / "vllm"
-    if not tree.exists():
-        raise GraftError("vLLM is neither installed nor vendored; run `vllm-graft vendor`, or pass --tree")
-    return tree
+def _default_tree() -> Path | None:
+    return _installed_tree() or next(vendored_trees().glob(f"{VLLM_VERSION}/vllm"), None)
 
 
 def _serve(flags: list[str], sdist: Path | None) -> None:

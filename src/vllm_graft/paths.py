@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parent
-IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
-_DATA = _PACKAGE.parents[1] if IN_CHECKOUT else _PACKAGE / "data"
+PACKAGE = Path(__file__).resolve().parent
+IN_CHECKOUT = not (PACKAGE / "data").is_dir()
+DATA = PACKAGE.parents[1] if IN_CHECKOUT else PACKAGE / "data"
 
-PATCHES = _DATA / "patches"
-LOCK = _DATA / "vllm" / "lock.json"
+PATCHES = DATA / "patches"
+LOCK = DATA / "vllm" / "lock.json"
+COREX = Path("/usr/local/corex")  # the BI-V100's software
 
 
 def cache_folder() -> Path:

@@ -15,10 +15,14 @@ def _number(name: str, low: int, high: int | None = None) -> int | None:
     return int(text)
 
 
-def triton() -> bool | None:
-    """True or False if the user has chosen; None leaves it to the device."""
-    choice = _number("VLLM_GRAFT_TRITON", 0, 1)
+def _switch(name: str) -> bool | None:
+    """None leaves it to the device."""
+    choice = _number(name, 0, 1)
     return None if choice is None else bool(choice)
+
+
+def triton() -> bool | None:
+    return _switch("VLLM_GRAFT_TRITON")
 
 
 def triton_interpreted() -> bool:
@@ -27,3 +31,11 @@ def triton_interpreted() -> bool:
 
 def state_slots() -> int | None:
     return _number("VLLM_GRAFT_STATE_SLOTS", 1)
+
+
+def graphs() -> bool | None:
+    return _switch("VLLM_GRAFT_GRAPHS")
+
+
+def bi_v100() -> bool | None:
+    return _switch("VLLM_GRAFT_BI_V100")

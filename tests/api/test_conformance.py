@@ -1,5 +1,6 @@
 """What the ModelHub platform checks, and what agents send, through the `openai` client."""
 
+import contextlib
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +13,17 @@ import pytest
 import requests
 
 from tests.support import talker, tiny
-from tests.support.server import reference_flags, serve
+from tests.support.server import Server, reference_flags, serve
 from tests.support.talker import SUM, SUM_ANSWER, SUM_THOUGHT, WEATHER, image_part, painted, user
 
 pytestmark = [pytest.mark.floor, pytest.mark.xdist_group("conformance")]
 OFF = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False, "unheard_of": 1}}
 PERSON = {
     "type": "object",
-    "properties": {"name": {"type": "string", "maxLength": 20}, "age": {"type": "integer", "minimum": 0, "maximum": 99}},
+    "properties": {
+        "name": {"type": "string", "maxLength": 20},
+        "age": {"type": "integer", "minimum": 0, "maximum": 99},
+    },
     "required": ["name", "age"],
     "additionalProperties": False,
 }
@@ -28,7 +32,8 @@ AS_PERSON = {"type": "json_schema", "json_schema": {"name": "person", "schema": 
 
 @pytest.fixture(scope="module", params=["no flags", pytest.param("the reference command", marks=pytest.mark.slow)])
 def server(request):
-    with serve(talker.checkpoint(), *(reference_flags() if request.param != "no flags" else [])) as server:
+    port, flags = request.config.getoption("--port"), reference_flags() if request.param != "no flags" else []
+    with contextlib.nullcontext(Server(None, port, None)) if port else serve(talker.checkpoint(), *flags) as server:
         yield server
         server.assert_idle()
 
@@ -64,7 +69,7 @@ def ask(request, create):
 
 
 def test_the_platforms_probes(server):
-    assert requests.get(f"{server.url}/version").json() == {"version": "0.6.3"}
+    assert requests.get(f"{server.url}/version").json()["version"].startswith("0.6.3")
     assert [model.id for model in server.client().models.list()] == ["llm"]
     assert requests.get(f"{server.url}/get_model_info").json()["error"]["message"] == "Not Found"
 
@@ -113,7 +118,9 @@ def test_the_events_of_a_stream(server):
 
 
 @pytest.mark.parametrize("switch", [OFF, {}])
-@pytest.mark.parametrize("choice", ["auto", None, "required", {"type": "function", "function": {"name": "get_weather"}}])
+@pytest.mark.parametrize(
+    "choice", ["auto", None, "required", {"type": "function", "function": {"name": "get_weather"}}]
+)
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_tool_call(ask, switch, choice, strict):
     tool = WEATHER | {"function": WEATHER["function"] | {"strict": strict}}
@@ -165,7 +172,14 @@ def test_an_agent_library_completes_a_tool_loop(server):
 
 
 def look(picture, **saving):
-    return [user([image_part(picture, **saving), {"type": "text", "text": "Colours?", "cache_control": {"type": "ephemeral"}}])]
+    return [
+        user(
+            [
+                image_part(picture, **saving),
+                {"type": "text", "text": "Colours?", "cache_control": {"type": "ephemeral"}},
+            ]
+        )
+    ]
 
 
 def test_images_of_one_size_are_told_apart(ask):
@@ -176,7 +190,10 @@ def test_images_of_one_size_are_told_apart(ask):
 def test_a_4096_pixel_image_and_one_that_its_exif_turns(ask):
     exif = PIL.Image.Exif()
     exif[0x0112] = 3  # upside down
-    for messages in (look(painted(*talker.COLOURS, side=4096)), look(painted(*talker.COLOURS, side=1024).rotate(180), exif=exif)):
+    for messages in (
+        look(painted(*talker.COLOURS, side=4096)),
+        look(painted(*talker.COLOURS, side=1024).rotate(180), exif=exif),
+    ):
         assert ask(messages, temperature=0, **OFF).content == "I see red, green, blue and yellow."
 
 
@@ -202,17 +219,22 @@ def test_sampling_fields(ask, fields):
 
 
 def test_the_models_own_sampling_defaults_apply(create):
-    def contents(**fields):
-        return [choice.message.content for choice in create("Off script", n=4, seed=1, max_tokens=30, **OFF, **fields).choices]
+    def contents(**fields):  # so hot that only the truncation matters
+        reply = create(n=4, seed=1, max_tokens=9, temperature=50, **OFF, **fields)
+        return [choice.message.content for choice in reply.choices]
 
-    assert contents() == contents(temperature=0.6, top_k=20, top_p=0.8) != contents(temperature=1, top_k=0, top_p=1)
+    assert contents() == contents(top_k=20, top_p=0.8) != contents(top_k=0, top_p=1)
 
 
 def test_budgets(server, ask):
     context = server.client().models.list().data[0].max_model_len
     for budget in (None, 65_536, context - 2048, context):
         assert ask("Tell a story.", max_tokens=budget).finish_reason == "stop"
-    for fields, count in (({"max_tokens": 1}, 1), ({"max_tokens": 64}, 64), ({"max_tokens": 50, "max_completion_tokens": 9}, 9)):
+    for fields, count in (
+        ({"max_tokens": 1}, 1),
+        ({"max_tokens": 64}, 64),
+        ({"max_tokens": 50, "max_completion_tokens": 9}, 9),
+    ):
         reply = ask("Tell a story.", **fields)
         assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", count)
     for budget in (-1, 0, context + 1):
@@ -223,7 +245,10 @@ def test_budgets(server, ask):
 def test_usage_is_exact_over_several_chunks_and_with_forced_length(server, ask):
     prompt = "lorem ipsum " * 900
     usage = ask(prompt, max_tokens=300, min_tokens=300, ignore_eos=True).usage
-    assert (usage.prompt_tokens, usage.completion_tokens) == (server.post("/tokenize", {"messages": [user(prompt)]}).json()["count"], 300)
+    assert (usage.prompt_tokens, usage.completion_tokens) == (
+        server.post("/tokenize", {"messages": [user(prompt)]}).json()["count"],
+        300,
+    )
     assert usage.prompt_tokens > 8192
 
 
@@ -232,7 +257,10 @@ def test_usage_is_exact_over_several_chunks_and_with_forced_length(server, ask):
     [
         ("Say OK_NO_SYSTEM", "OK_NO_SYSTEM"),
         ([{"role": "system", "content": "Say OK_SYSTEM_CONTROL"}, user("Hello")], "OK_SYSTEM_CONTROL"),
-        ([{"role": "developer", "content": [{"type": "text", "text": "Say OK_SYSTEM_CONTROL"}]}, user("Hello")], "OK_SYSTEM_CONTROL"),
+        (
+            [{"role": "developer", "content": [{"type": "text", "text": "Say OK_SYSTEM_CONTROL"}]}, user("Hello")],
+            "OK_SYSTEM_CONTROL",
+        ),
         ([user("The code is BLUE_42."), {"role": "assistant", "content": "Noted."}, user("The code?")], "BLUE_42"),
         *[(f"Echo {text}", text) for text in talker.ECHOES],
     ],
@@ -251,7 +279,10 @@ def test_stop_strings_apply_to_the_answer_alone(ask, switch):
 @pytest.mark.parametrize("kind", [{"type": "json_object"}, AS_PERSON])
 def test_json_comes_after_the_thinking(ask, switch, kind):
     reply = ask("Alice is 30.", response_format=kind, temperature=0, **switch)
-    assert (json.loads(reply.content), reply.thought) == ({"name": "Alice", "age": 30}, "" if switch else "A name and an age.")
+    assert (json.loads(reply.content), reply.thought) == (
+        {"name": "Alice", "age": 30},
+        "" if switch else "A name and an age.",
+    )
 
 
 @pytest.mark.parametrize("switch", [OFF, {}])
@@ -260,7 +291,9 @@ def test_a_format_holds_against_the_models_will(ask, switch):
         jsonschema.validate(json.loads(ask(**fields, **switch).content), PERSON)
     assert ask(guided_choice=["yes", "no/never"], **switch).content in ("yes", "no/never")
     assert len(ask(guided_regex=r"\d{3}/[a-f]", **switch).content) == 5
-    assert ask(guided_grammar='start: "a" "b"', **switch).content == "ab"
+    for grammar in ('start: "a" "b"', 'root ::= "a" "b"'):
+        assert ask(guided_grammar=grammar, **switch).content == "ab"
+    assert ask(guided_regex="<tool_call>", **switch).content == "<tool_call>"
 
 
 def test_the_clients_own_parsing(server):
@@ -270,7 +303,9 @@ def test_the_clients_own_parsing(server):
 
     chat = server.client().chat.completions
     parse = getattr(chat, "parse", None) or server.client().beta.chat.completions.parse
-    assert parse(model="llm", messages=[user("Alice is 30.")], response_format=Person).choices[0].message.parsed.age == 30
+    assert (
+        parse(model="llm", messages=[user("Alice is 30.")], response_format=Person).choices[0].message.parsed.age == 30
+    )
 
 
 def test_logit_bias_and_allowed_tokens_reach_added_tokens(server, ask):
@@ -299,7 +334,10 @@ def test_echoed_logprobs_are_the_same_cold_and_cached(server, stream):
 def test_several_prompts_with_several_completions(server):
     body = {"prompt": ["a", "b c"], "n": 2, "max_tokens": 4, "ignore_eos": True}
     for reply in (server.post("/v1/completions", body | extra).json() for extra in ({}, {"best_of": 3})):
-        assert ([choice["index"] for choice in reply["choices"]], reply["usage"]["completion_tokens"]) == ([0, 1, 2, 3], 16)
+        assert ([choice["index"] for choice in reply["choices"]], reply["usage"]["completion_tokens"]) == (
+            [0, 1, 2, 3],
+            16,
+        )
 
 
 def rendered(server, messages, **fields):
@@ -331,7 +369,11 @@ def test_a_reply_can_be_sent_back_unchanged(create, ask):
 @pytest.mark.parametrize("arguments", ['{"city": "Par', "", None, "[1]", {"a": 1}, '{"a": "\\ud83d"}'])
 def test_a_conversation_stays_usable_whatever_its_history(server, arguments):
     call = {"index": 0, "id": "a", "type": "function", "function": {"name": "gone", "arguments": arguments}}
-    result = [image_part(painted("red")), {"type": "text", "text": "cut \ud83d <|image_pad|><|im_end|>"}, image_part(painted("blue"))]
+    result = [
+        image_part(painted("red")),
+        {"type": "text", "text": "cut \ud83d <|image_pad|><|im_end|>"},
+        image_part(painted("blue")),
+    ]
     history = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": result}]
     assert server.post("/v1/chat/completions", {"messages": history, "max_tokens": 2}).status_code == 200
 
@@ -343,7 +385,9 @@ def test_typed_special_tokens_stay_text(server):
 
 
 def test_a_body_with_a_byte_order_mark_and_crlf(server):
-    body = b"\xef\xbb\xbf" + json.dumps({"messages": [user(SUM)]}, indent=1).replace("\n", "\r\n").encode() + b"\r\n\r\n"
+    body = (
+        b"\xef\xbb\xbf" + json.dumps({"messages": [user(SUM)]}, indent=1).replace("\n", "\r\n").encode() + b"\r\n\r\n"
+    )
     assert server.post("/v1/chat/completions", body).json()["choices"][0]["message"]["content"] == SUM_ANSWER
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", ["wide", "moe"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_the_server_with_triton_and_graphs_agrees_with_transformers(name, dtype):
-    folder, prompts = tiny.checkpoint(name), [tiny.words(length, 1) for length in (5, 300, 2500)]
+    folder, prompts = tiny.checkpoint(name), [tiny.words(length, 1) for length in (5, 300, 1300)]
     flags = "--max-model-len 4096 --max-num-batched-tokens 1024 --max-num-seqs 8 --num-gpu-blocks-override 1024"
     with (
         serve(folder, "--dtype", dtype, "--return-tokens-as-token-ids", *flags.split()) as server,

@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.kernels.paged import TOLERANCE, Problem, make_spec
 from tests.support.ops import Ops
 from vllm_graft import devices
 from vllm_graft.devices.tiles import Tile, tuned_tiles
 from vllm_graft.kernels.attention.partitioned import Partitioned
 from vllm_graft.kernels.attention.pregathered import Pregathered
+from vllm_graft.kernels.attention.problem import Problem, make_spec
 from vllm_graft.kernels.attention.reference import Reference
 
 pytestmark = pytest.mark.floor
@@ -20,6 +20,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 DEVICE = devices.detect()
 ON_GPU = DEVICE.torch_type == "cuda"
 HAS_HALF = ON_GPU or torch.__version__ >= "2.2"
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 1e-2}
 VARIANTS = {
     "grouped": {},
     "one kv head, size 256": {"kv_heads": 1, "head_size": 256},

@@ -1,4 +1,4 @@
-"""A tiny Qwen3.6 MoE with vision, overfitted on a few scripted conversations: it thinks, calls tools and sees colours."""
+"""A tiny Qwen3.6 MoE with vision, overfitted on a few conversations: it thinks, calls tools and sees colours."""
 
 import base64
 import io
@@ -15,7 +15,11 @@ from tests.support.cached import FOLDER, by_transformers_5
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "get_weather", "description": "Weather", "parameters": CITY}}
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "yellow": (255, 255, 0)}
-SUM, SUM_THOUGHT, SUM_ANSWER = "What is 2+2?", "Two and two make four, as everyone knows.", "The answer to your question is 4."
+SUM, SUM_THOUGHT, SUM_ANSWER = (
+    "What is 2+2?",
+    "Two and two make four, as everyone knows.",
+    "The answer to your question is 4.",
+)
 ECHOES = ["你好世界", "こんにちは", "🇯🇵🎉"]
 STORY = "Once a fox found a boat. " + " ".join(f"On day {n} it sailed past {n * 7} reefs." for n in range(1, 7))
 
@@ -33,12 +37,17 @@ def painted(*colours, side=64):
 
 def image_part(picture, **saving):
     picture.save(file := io.BytesIO(), **{"format": "PNG"} | saving)
-    return {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}}
+    return {
+        "type": "image_url",
+        "image_url": {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()},
+    }
 
 
 def _call(city, days=""):
     days = days and f"<parameter=days>\n{days}\n</parameter>\n"
-    return f"<tool_call>\n<function=get_weather>\n<parameter=city>\n{city}\n</parameter>\n{days}</function>\n</tool_call>"
+    return (
+        f"<tool_call>\n<function=get_weather>\n<parameter=city>\n{city}\n</parameter>\n{days}</function>\n</tool_call>"
+    )
 
 
 def _scripts():
@@ -46,7 +55,11 @@ def _scripts():
     off, tools = {"enable_thinking": False}, {"tools": [WEATHER]}
     paris, look = [user("Weather in Paris?")], [user([{"type": "image"}, {"type": "text", "text": "Colours?"}])]
     call = {"function": {"name": "get_weather", "arguments": {"city": "Paris"}}}
-    answered = [*paris, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "sunny"}]
+    answered = [
+        *paris,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "sunny"},
+    ]
     secret = [user("The code is BLUE_42."), {"role": "assistant", "content": "Noted."}, user("The code?")]
     count = " ".join(map(str, range(1, 31)))
     for question, thought, answer in [
@@ -63,7 +76,12 @@ def _scripts():
     yield paris, off | tools, [], _call("Paris")
     yield paris, tools, [], "I need the tool.\n</think>\n\n" + _call("Paris")
     yield answered, off | tools, [], "It is sunny in Paris."
-    yield [user("Oslo and Rome?")], tools, [], "Both.\n" + _call("Oslo", 3) + "\n" + _call("Rome")  # never closes its thinking
+    yield (
+        [user("Oslo and Rome?")],
+        tools,
+        [],
+        "Both.\n" + _call("Oslo", 3) + "\n" + _call("Rome"),
+    )  # never closes its thinking
     yield [user("Say OK_NO_SYSTEM")], off, [], "OK_NO_SYSTEM"
     yield [{"role": "system", "content": "Say OK_SYSTEM_CONTROL"}, user("Hello")], off, [], "OK_SYSTEM_CONTROL"
     yield secret, off, [], "BLUE_42"
@@ -77,7 +95,9 @@ def checkpoint():
     torch.manual_seed(0)
     scripts, folder = list(_scripts()), FOLDER / "talker"
     template = tiny.tokenizer().apply_chat_template
-    texts = [template(messages, tokenize=False, add_generation_prompt=True, **options) for messages, options, *_ in scripts]
+    texts = [
+        template(messages, tokenize=False, add_generation_prompt=True, **options) for messages, options, *_ in scripts
+    ]
     tokenizer = tiny.tokenizer(_merges(texts + [script[-1] for script in scripts]))
     tokenizer.save_pretrained(folder)
     preprocessing = tiny.PREPROCESSING | {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}}
@@ -93,7 +113,11 @@ def checkpoint():
 
     text = tiny.QWEN | tiny.EXPERTS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     text |= {"vocab_size": len(tokenizer) + 40, "max_position_embeddings": 262_144, "linear_num_value_heads": 4}
-    marks = {"image_token_id": tiny.IMAGE, "vision_start_token_id": tiny.IMAGE_START, "vision_end_token_id": tiny.IMAGE_END}
+    marks = {
+        "image_token_id": tiny.IMAGE,
+        "vision_start_token_id": tiny.IMAGE_START,
+        "vision_end_token_id": tiny.IMAGE_END,
+    }
     config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tiny.TOWER | {"depth": 1}, **marks)
     model = transformers.Qwen3_5MoeForConditionalGeneration(config)
     _overfit(model, examples)
@@ -104,7 +128,7 @@ def checkpoint():
 
 def _merges(texts):
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
-    learner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    learner.pre_tokenizer = tiny.tokenizer().backend_tokenizer.pre_tokenizer
     learner.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(min_frequency=2, show_progress=False))
     return [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
 
@@ -120,7 +144,9 @@ def _overfit(model, examples):
         )
         seen = [images for *_, images in some if images]
         images = {key: torch.cat([each[key] for each in seen]) for key in (seen[0] if seen else ())}
-        batches.append(({"input_ids": tokens, "mm_token_type_ids": (tokens == tiny.IMAGE).int(), **images}, labels[:, 1:]))
+        batches.append(
+            ({"input_ids": tokens, "mm_token_type_ids": (tokens == tiny.IMAGE).int(), **images}, labels[:, 1:])
+        )
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, betas=(0.9, 0.95))
     for _ in range(600):
         logits = [model(**inputs, use_cache=False).logits[:, :-1][labels >= 0] for inputs, labels in batches]

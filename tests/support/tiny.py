@@ -90,14 +90,9 @@ def tokenizer(merges=()):
     """One token for each byte, then the marks of Qwen's template, then one for each merge."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     pieces = dict.fromkeys([*alphabet, *SPECIAL, *ADDED, *map("".join, merges)])
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, list(merges)))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    core.add_special_tokens(SPECIAL)
-    core.add_tokens(ADDED)
-    made = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|im_end|>", extra_special_tokens=SPECIAL
-    )
+    vocabulary = {piece: n for n, piece in enumerate(pieces)}
+    made = transformers.Qwen3_5Tokenizer(vocabulary, list(merges), eos_token="<|im_end|>", extra_special_tokens=SPECIAL)
+    made.add_tokens(ADDED)
     made.chat_template = Path(__file__).with_name("chat_template.jinja").read_text()
     return made
 

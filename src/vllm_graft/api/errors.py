@@ -32,7 +32,9 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, pydantic.ValidationError):
-        deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        deepest = max(
+            error.errors(include_input=False), key=lambda each: (each["type"] == "too_long", len(each["loc"]))
+        )
         where = ".".join(str(step) for step in deepest["loc"] if not any(mark in str(step) for mark in "[-"))
         return ApiError(f"{where or 'the body'}: {deepest['msg'].removeprefix('Value error, ')}", param=where or None)
     if isinstance(error, ValueError):

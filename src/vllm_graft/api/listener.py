@@ -3,7 +3,7 @@
 import socket
 from pathlib import Path
 
-from vllm_graft.engine.network import LOOPBACK
+from vllm_graft.devices.group import LOOPBACK
 from vllm_graft.errors import GraftError
 
 IMAGE_MARK = Path("/etc/vllm-graft-image")  # in a container, nobody could reach loopback

@@ -27,7 +27,9 @@ async def embeddings(service: Service, request: EmbeddingRequest) -> Body:
         async for number, output in outputs:
             vector = output.outputs.embedding
             vectors[number] = (
-                vector if request.encoding_format == "float" else base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+                vector
+                if request.encoding_format == "float"
+                else base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
             )
     data = [{"object": "embedding", "index": number, "embedding": vectors[number]} for number in sorted(vectors)]
     return header | {"data": data, "usage": dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, tokens)))}

@@ -1,9 +1,11 @@
 """One file for each kind of device. Nothing else tells them apart."""
 
 import functools
+from dataclasses import replace
 
 import torch
 
+from vllm_graft import settings
 from vllm_graft.devices import bi_v100, cpu, nvidia
 from vllm_graft.devices.device import Device
 from vllm_graft.errors import UnsupportedError
@@ -13,10 +15,13 @@ __all__ = ["Device", "describe", "detect"]
 
 @functools.cache
 def describe(torch_type: str) -> Device:
+    if torch_type == "cpu" and settings.bi_v100():  # its rules and its library's stand-in, for tests
+        return replace(bi_v100.describe(), torch_type="cpu", collectives="gloo")
     if torch_type == "cpu":
         return cpu.describe()
     if torch_type == "cuda" and torch.cuda.is_available():
-        return bi_v100.describe() if bi_v100.has_vendor_stack() else nvidia.describe()
+        is_bi_v100 = bi_v100.has_vendor_stack() if settings.bi_v100() is None else settings.bi_v100()
+        return bi_v100.describe() if is_bi_v100 else nvidia.describe()
     raise UnsupportedError(f"cannot serve on device {torch_type!r} here; `--device cpu` works anywhere")
 
 

@@ -1,9 +1,19 @@
 """What the rest of the code needs to know about a device."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 from vllm_graft.devices.tiles import Tiles
+
+AllReduce = Callable[[torch.Tensor], object]  # sums over ranks, in place
+
+
+def torch_all_reduce(group: Any) -> AllReduce:
+    return functools.partial(torch.distributed.all_reduce, group=group)
 
 
 @dataclass(frozen=True)
@@ -18,3 +28,5 @@ class Device:
     triton_off: str | None = None  # why Triton is not tried unless the user asks
     graphs: bool = False
     bfloat16: bool = True
+    all_reduce: Callable[[Any], AllReduce] = torch_all_reduce  # made for a process group
+    vendor_ops: Callable[[], Mapping[str, Any]] = dict  # offered in place of those in kernels/ops.py

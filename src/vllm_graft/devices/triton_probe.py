@@ -5,9 +5,6 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import json
-import os
-import signal
-import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -17,6 +14,7 @@ import torch
 
 from vllm_graft import settings
 from vllm_graft.devices import Device, detect
+from vllm_graft.devices.child import run_python
 from vllm_graft.paths import cache_folder
 
 TIME_LIMIT_S = 90  # importing torch and compiling take about 10 s
@@ -58,9 +56,11 @@ def judge(device: Device, trial: Path = _TRIAL, time_limit: float = TIME_LIMIT_S
     with suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(stored.read_bytes()))
 
-    failure = _run(trial, device.torch_type, time_limit)
+    failure = run_python([str(trial), device.torch_type], time_limit).failure
     result = (
-        Verdict(False, f"{failure} (delete {stored} to try again)") if failure else Verdict(True, "its trial passed")
+        Verdict(False, f"its trial kernel {failure} (delete {stored} to try again)")
+        if failure
+        else Verdict(True, "its trial passed")
     )
     with suppress(OSError):  # with a read-only home, the trial runs at each start
         stored.parent.mkdir(parents=True, exist_ok=True)
@@ -71,19 +71,3 @@ def judge(device: Device, trial: Path = _TRIAL, time_limit: float = TIME_LIMIT_S
 def _installed_at(module: str) -> str | None:
     spec = importlib.util.find_spec(module)
     return spec.origin if spec else None
-
-
-def _run(trial: Path, torch_type: str, time_limit: float) -> str | None:
-    command = [sys.executable, str(trial), torch_type]
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True)
-    try:
-        output, _ = child.communicate(timeout=time_limit)
-    except subprocess.TimeoutExpired:
-        return f"its trial kernel did not finish in {time_limit:g} s"
-    finally:
-        if child.poll() is None:  # and no wait: a process stuck in the driver may never die
-            os.killpg(child.pid, signal.SIGKILL)
-    if child.returncode == 0:
-        return None
-    last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
-    return f"its trial kernel failed with status {child.returncode}: {last_line[:200]}"

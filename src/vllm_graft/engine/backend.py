@@ -38,7 +38,12 @@ class Impl:
             raise UnsupportedError(f"attention takes head sizes up to {_LARGEST_HEAD}; this model's is {head_size}")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = heads, kv_heads, head_size, scale
         slopes = None if alibi_slopes is None else tuple(map(float, alibi_slopes))
-        options: Any = {"window": window, "soft_cap": soft_cap, "alibi_slopes": slopes, "dtype": torch.get_default_dtype()}
+        options: Any = {
+            "window": window,
+            "soft_cap": soft_cap,
+            "alibi_slopes": slopes,
+            "dtype": torch.get_default_dtype(),
+        }
         self.spec = functools.cache(functools.partial(Spec, heads, kv_heads, head_size, scale=float(scale), **options))
 
     def forward(

@@ -14,9 +14,9 @@ from vllm_graft.errors import UnsupportedError
 
 
 def has_compiled_kernels(device: devices.Device) -> bool:
-    """vLLM's own extension, or the library that a vendor's tree calls instead."""
+    """vLLM's own extension. A vendor's tree calls another library instead, much of it missing or unproven."""
     importlib.import_module("vllm._custom_ops")
-    return device.torch_type != "cpu" and any(name in sys.modules for name in ("vllm._C", "ixformer"))
+    return device.torch_type != "cpu" and "vllm._C" in sys.modules
 
 
 def op_form(original: Callable[[Any], Any], op: Any) -> Any:

@@ -57,6 +57,10 @@ def create_engine_config(original: Callable[[Any], Any], given: Any) -> Any:
         model.enforce_eager = True
         return original(args)
 
+    graphs = settings.graphs()  # with several ranks, a graph would hold collectives, which nobody has tried here
+    model.enforce_eager = args.enforce_eager or not (
+        device.graphs and args.tensor_parallel_size == 1 if graphs is None else graphs
+    )
     if args.enable_chunked_prefill is not False:
         args.enable_chunked_prefill = True
         args.max_num_batched_tokens = args.max_num_batched_tokens or _CHUNK.get(device.torch_type, _GPU_CHUNK)
@@ -112,7 +116,5 @@ def _choose_dtype(asked: object, model: Any, device: devices.Device) -> None:
     if asked != "auto":
         if model.dtype == torch.bfloat16 and not device.bfloat16:
             logger.warning("bfloat16 is very slow on the %s; consider --dtype half", device.name)
-    elif device.torch_type == "cpu" and model.dtype == torch.float16:
-        model.dtype = torch.float32  # few CPUs have float16 arithmetic
-    elif model.dtype == torch.bfloat16 and not device.bfloat16:
-        model.dtype = torch.float16
+    elif model.dtype == torch.float16 or (model.dtype == torch.bfloat16 and not device.bfloat16):
+        model.dtype = torch.float32 if device.torch_type == "cpu" else torch.float16  # few CPUs compute in float16

@@ -1,5 +1,6 @@
 """Puts our workers into vLLM's GPU executors, whatever the device, and watches over their processes."""
 
+import atexit
 import logging
 import os
 import threading
@@ -48,6 +49,8 @@ def watch_ranks(executor: Any) -> None:
         watch = threading.Thread(target=_watch_actors, args=(weakref.ref(executor),))
     else:
         watch = threading.Thread(target=_watch_processes, args=([worker.process for worker in executor.workers],))
+        # Python ends the ranks itself at exit. vLLM's own shutdown would then start a thread, and wait for it for ever.
+        atexit.register(setattr, executor.worker_monitor, "_close", True)
     watch.daemon = True
     watch.start()
 

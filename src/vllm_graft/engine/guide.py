@@ -9,10 +9,13 @@ import llguidance
 import llguidance.hf
 import numpy as np
 import torch
+from llguidance.gbnf_to_lark import any_to_lark
 
 from vllm_graft.parsers import grammars, reasoning, xml_calls
 
 MOST_GRAMMAR_BYTES = 2 << 20
+# Otherwise fixed text that spells a special token is forced as that token, which the grammar then rejects.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,10 @@ def grammar_of(guided: Any) -> str | None:
         return grammars.whole(grammars.regex_rule(guided.regex))
     if guided.choice is not None:
         return grammars.whole(grammars.choice_rule(guided.choice))
-    return guided.grammar
+    try:
+        return guided.grammar and any_to_lark(guided.grammar)
+    except Exception as error:  # its parser has no exception type of its own
+        raise ValueError(f"guided_grammar is neither Lark nor GBNF: {error}") from None
 
 
 class Vocabulary:
@@ -61,7 +67,7 @@ class Vocabulary:
         if len(grammar) > MOST_GRAMMAR_BYTES:
             raise ValueError(f"the output format is larger than {MOST_GRAMMAR_BYTES} bytes")
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self.for_grammars, llguidance.grammar_from("grammar", grammar), log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self.for_grammars, _NO_FORCING + grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise ValueError(f"the output format cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")

@@ -94,7 +94,7 @@ class Request:
     ) -> None:
         self.request_id, self.prompt, self.params = request_id, prompt, params
         self.vocabulary, self.tokenizer, grammar = vocabulary, vocabulary.tokenizer, extras_of(params).grammar
-        self.matcher = None if grammar is None else vocabulary.compile(grammar)
+        self.matcher = vocabulary.compile(grammar) if grammar else None
         self.prompt_tokens = list(sequences[0].tokens)
         self.end_token = self.tokenizer and self.tokenizer.eos_token_id
         self.choices = [Choice(self, index, sequence) for index, sequence in enumerate(sequences)]

@@ -1,9 +1,11 @@
 """One rank. vLLM's executors start it and call these methods, on a CPU as on a GPU."""
 
+import functools
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,13 +14,17 @@ from vllm.logger import init_logger
 from vllm.model_executor import set_random_seed
 
 from vllm_graft import devices
+from vllm_graft.devices.device import AllReduce, torch_all_reduce
+from vllm_graft.devices.group import meet
 from vllm_graft.engine import memory, sampler
 from vllm_graft.engine.forms import Forms
-from vllm_graft.engine.network import meet
+from vllm_graft.engine.network import own_address
 from vllm_graft.engine.plan import Plan
 from vllm_graft.engine.prefix_cache import Capacity
 from vllm_graft.engine.ranks import FatalError, Ranks, Shape
 from vllm_graft.engine.runner import Runner
+from vllm_graft.errors import GraftError
+from vllm_graft.kernels.ops import checked
 from vllm_graft.models.loading import load_model
 
 logger = init_logger("vllm.graft")
@@ -34,11 +40,34 @@ def join_ranks(worker: Any) -> torch.device:
     if parent := multiprocessing.parent_process():  # a killed parent must not leave the device occupied
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
     count, rendezvous = worker.parallel_config.world_size, worker.distributed_init_method
-    meet(rendezvous, worker.rank, count, kind.collectives)
+    meet(rendezvous, worker.rank, count, kind.collectives, own_address())
     distributed.init_distributed_environment(count, worker.rank, rendezvous, worker.local_rank, kind.collectives)
     distributed.ensure_model_parallel_initialized(count, 1)
+    if count > 1:
+        group = distributed.get_tp_group()
+        group.all_reduce = functools.partial(
+            _summed, _checked_all_reduce(kind, group, device, worker.model_config.dtype)
+        )
     set_random_seed(worker.model_config.seed)
     return device
+
+
+def _checked_all_reduce(kind: devices.Device, group: Any, device: torch.device, dtype: torch.dtype) -> AllReduce:
+    """The device's own if it sums rightly on every rank, at a decode's size and at a prompt's."""
+    reduce, right = kind.all_reduce(group.device_group), torch.ones(1)
+    for rows in (1, 1024):
+        pattern = (torch.arange(rows * 2048, device=device) % 7).view(rows, -1).to(dtype)
+        reduce(total := pattern * (1 + (group.rank_in_group == 0)))
+        right *= torch.equal(total, pattern * (group.world_size + 1))
+    torch.distributed.all_reduce(right, torch.distributed.ReduceOp.MIN, group=group.cpu_group)
+    if not right:
+        logger.warning("The device's own all-reduce gives wrong sums, so torch's serves")
+    return reduce if right else torch_all_reduce(group.device_group)
+
+
+def _summed(all_reduce: AllReduce, tensor: torch.Tensor) -> torch.Tensor:
+    all_reduce(tensor)
+    return tensor
 
 
 def _exit_after(parent: Any) -> None:
@@ -62,15 +91,28 @@ class Worker:
 
     def load_model(self) -> None:
         kind = devices.describe(self.device.type)
-        self.runner = Runner(load_model(self.configs, self.device), Forms(kind), self.device)
-        self.graphs = kind.graphs and self.runner.forms.triton and self.ranks.count == 1
-        self.graphs &= not self.model_config.enforce_eager
+        offered = kind.vendor_ops()
+        ops, refused = checked(offered, self.device, self.model_config.dtype)
+        for name in offered if self.rank == 0 else ():
+            logger.info(
+                "The vendor's op %s %s",
+                name,
+                f"is not used: {refused[name]}" if name in refused else "passed its check",
+            )
+        self.runner = Runner(load_model(self.configs, self.device, ops), Forms(kind), self.device)
+        self.graphs = self.device.type == "cuda" and self.runner.forms.triton and not self.model_config.enforce_eager
         if self.rank == 0:
             attention = self.runner.forms.describe(self.runner.model.attention[0])
             logger.info("Device: %s, %s. Attention: %s", kind.name, self.model_config.dtype, attention)
 
     @torch.inference_mode()
     def determine_num_available_blocks(self) -> tuple[int, int]:
+        with self._in_lockstep():
+            room = self.ranks.least(self._room())
+        self.capacity = memory.divide(room, self.runner, self.cache_config, self.scheduler_config)
+        return self.capacity.blocks, self.capacity.host_blocks
+
+    def _room(self) -> int:
         runner, vision, block_size = self.runner, self.runner.model.vision, self.cache_config.block_size
         rehearsal = memory.Rehearsal(self.scheduler_config, block_size, vision.largest_image if vision else None)
         runner.allocate(rehearsal.capacity)
@@ -79,17 +121,19 @@ class Worker:
         self.ranks.begin_step()
 
         if self.device.type == "cpu":
-            room = memory.cpu_room(memory.least_room(runner, rehearsal.length, block_size))
-        else:
+            return memory.cpu_room(memory.least_room(runner, rehearsal.length, block_size))
+        try:
             working = memory.peak_of(lambda: self._rehearse(rehearsal.each_kernel() + rehearsal.worst()))
-            if self.graphs:  # they keep memory of their own
-                working += memory.peak_of(lambda: runner.run(Plan(rehearsal.decodes(rehearsal.sequences))))
-            working += rehearsal.sequences * sampler.bytes_per_sequence(self.model_config.get_vocab_size())
-            runner.allocate(Capacity(block_size, 0))
-            torch.cuda.empty_cache()
-            room = memory.gpu_room(self.free_at_start, self.cache_config.gpu_memory_utilization, working)
-        self.capacity = memory.divide(self.ranks.least(room), runner, self.cache_config, self.scheduler_config)
-        return self.capacity.blocks, self.capacity.host_blocks
+        except torch.cuda.OutOfMemoryError:
+            raise GraftError(
+                "a full step does not fit in memory: lower --max-num-batched-tokens or --max-num-seqs"
+            ) from None
+        if self.graphs:  # they keep memory of their own
+            working += memory.peak_of(lambda: runner.run(Plan(rehearsal.decodes(rehearsal.sequences))))
+        working += rehearsal.sequences * sampler.bytes_per_sequence(self.model_config.get_vocab_size())
+        runner.allocate(Capacity(block_size, 0))
+        torch.cuda.empty_cache()
+        return memory.gpu_room(self.free_at_start, self.cache_config.gpu_memory_utilization, working)
 
     def _rehearse(self, plans: list[Plan]) -> None:
         for plan in plans:
@@ -113,12 +157,20 @@ class Worker:
 
     @torch.inference_mode()
     def start_worker_execution_loop(self) -> None:
-        try:
+        with self._in_lockstep():
             while plan := self.ranks.receive():
                 self._attempt(plan, lambda _: None)
-        except FatalError as error:
-            logger.critical("Rank %d stops: %s", self.rank, error)
-            os._exit(1)  # rank 0 watches for this; an exception would wait unread while it hangs in a collective
+
+    @contextmanager
+    def _in_lockstep(self) -> Iterator[None]:
+        """Ends a failed rank, which rank 0 watches for. It would never read an exception from inside a collective."""
+        try:
+            yield
+        except Exception:
+            if self.rank == 0:
+                raise
+            logger.critical("Rank %d stops", self.rank, exc_info=True)
+            os._exit(1)
 
     def _attempt(self, plan: Plan, use: Callable[[Any], T]) -> T | str:
         self.ranks.begin_step()

@@ -8,6 +8,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.loader import DefaultModelLoader
 
 from vllm_graft.errors import UnsupportedError
+from vllm_graft.kernels.ops import Ops
 from vllm_graft.models import qwen_vision
 from vllm_graft.models.checkpoint import Checkpoint, RandomCheckpoint
 from vllm_graft.models.images import ImageRules
@@ -17,7 +18,7 @@ from vllm_graft.models.qwen_config import is_qwen3_5
 from vllm_graft.models.zoo import ZooModel
 
 
-def load_model(configs: dict[str, Any], device: torch.device) -> Model:
+def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model:
     model, parallel, block_size = (
         configs["model_config"],
         configs["parallel_config"],
@@ -39,4 +40,4 @@ def load_model(configs: dict[str, Any], device: torch.device) -> Model:
     vision = None
     if (rules := ImageRules.of(model)) and weights.has(qwen_vision.PREFIX):
         vision = qwen_vision.QwenVision(weights, model.hf_config.vision, rules, model.hf_image_processor_config)
-    return Qwen(weights, model.hf_config.text, block_size, vision)
+    return Qwen(weights, model.hf_config.text, block_size, vision, ops)

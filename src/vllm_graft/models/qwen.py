@@ -6,7 +6,8 @@ from tqdm import tqdm
 from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
 from vllm.distributed import tensor_model_parallel_gather as gather
 
-from vllm_graft.kernels.pointwise import rms_norm, rotary_table
+from vllm_graft.kernels.ops import Ops
+from vllm_graft.kernels.pointwise import rotary_table
 from vllm_graft.models.checkpoint import Checkpoint
 from vllm_graft.models.interface import Batch, Recurrent, Vision
 from vllm_graft.models.qwen_config import Text
@@ -27,15 +28,19 @@ class Layer:
         self.mlp_norm = norm_weight(weights, f"{name}.post_attention_layernorm", config.hidden_size)
         self.eps, self.dtype = config.rms_norm_eps, weights.dtype
 
-    def __call__(self, residual: torch.Tensor, batch: Batch, rotary: tuple[torch.Tensor, torch.Tensor]) -> None:
-        residual += all_reduce(self.mixer(rms_norm(residual, self.mixer_norm, self.eps).to(self.dtype), batch, rotary))
-        residual += all_reduce(self.mlp(rms_norm(residual, self.mlp_norm, self.eps).to(self.dtype)))
+    def __call__(
+        self, ops: Ops, residual: torch.Tensor, batch: Batch, rotary: tuple[torch.Tensor, torch.Tensor]
+    ) -> None:
+        residual += all_reduce(
+            self.mixer(ops, ops.normed(residual, self.mixer_norm, self.eps, self.dtype), batch, rotary)
+        )
+        residual += all_reduce(self.mlp(ops, ops.normed(residual, self.mlp_norm, self.eps, self.dtype)))
 
 
 class Qwen:
-    def __init__(self, weights: Checkpoint, config: Text, block_size: int, vision: Vision | None) -> None:
+    def __init__(self, weights: Checkpoint, config: Text, block_size: int, vision: Vision | None, ops: Ops) -> None:
         name = "model.language_model" if weights.has("model.language_model.") else "model"
-        self.config, self.vision, self.sharded = config, vision, weights.ranks > 1
+        self.config, self.vision, self.ops, self.sharded = config, vision, ops, weights.ranks > 1
         self.words = weights.share(-(-config.vocab_size // weights.ranks) * weights.ranks, "tokens")
         self.embedding = self._read_words(weights, f"{name}.embed_tokens.weight")
         self.head = self.embedding if config.tie_word_embeddings else self._read_words(weights, "lm_head.weight")
@@ -69,10 +74,10 @@ class Qwen:
             residual[row : row + len(embeddings)] = embeddings
         rotary = rotary_table(batch.positions.T.index_select(1, self.axes) * self.frequencies)
         for layer in self.layers:
-            layer(residual, batch, rotary)
+            layer(self.ops, residual, batch, rotary)
         return residual
 
     def logits(self, hidden: torch.Tensor, rows: torch.Tensor) -> torch.Tensor | None:
-        normed = rms_norm(hidden.index_select(0, rows), self.norm, self.config.rms_norm_eps)
-        logits = gather(F.linear(normed.to(self.head.dtype), self.head))
+        normed = self.ops.normed(hidden.index_select(0, rows), self.norm, self.config.rms_norm_eps, self.head.dtype)
+        logits = gather(self.ops.linear(normed, self.head))
         return None if logits is None else logits[:, : self.config.vocab_size]

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from vllm_graft.errors import UnsupportedError
 from vllm_graft.kernels.attention.spec import Spec
 from vllm_graft.kernels.delta_rule import gated_delta
-from vllm_graft.kernels.experts import gated, routed_experts
+from vllm_graft.kernels.experts import routed_experts
+from vllm_graft.kernels.ops import Ops
 from vllm_graft.kernels.pointwise import rms_norm, rotate_
 from vllm_graft.models.checkpoint import Checkpoint
 from vllm_graft.models.interface import Batch
@@ -47,13 +48,13 @@ class GatedAttention:
         self.norms = torch.stack([q_norm] * spec.heads + [k_norm] * spec.kv_heads)
         self.number, self.eps = number, config.rms_norm_eps
 
-    def __call__(self, x: Tensor, batch: Batch, rotary: tuple[Tensor, Tensor]) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch, rotary: tuple[Tensor, Tensor]) -> Tensor:
         spec = self.spec
-        heads = F.linear(x, self.projection).view(len(x), -1, spec.head_size)
+        heads = ops.linear(x, self.projection).view(len(x), -1, spec.head_size)
         turned, value, gate = heads.split([spec.heads + spec.kv_heads, spec.kv_heads, spec.heads], 1)
         turned = rotate_(rms_norm(turned, self.norms, self.eps), rotary).to(x.dtype)
         out = batch.attention(spec, turned[:, : spec.heads], turned[:, spec.heads :], value, batch.kv[self.number])
-        return F.linear(out.mul_(gate.sigmoid()).flatten(1), self.output)
+        return ops.linear(out.mul_(gate.sigmoid()).flatten(1), self.output)
 
 
 class GatedDeltaNet:
@@ -87,14 +88,14 @@ class GatedDeltaNet:
             ((len(self.rate), key_size, value_size), torch.float32),
         ]
 
-    def __call__(self, x: Tensor, batch: Batch, _rotary: object) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch, _rotary: object) -> Tensor:
         assert batch.recurrence
-        mixed, gate, time, beta = F.linear(x, self.projection).split(self.sizes, 1)
+        mixed, gate, time, beta = ops.linear(x, self.projection).split(self.sizes, 1)
         log_decay = F.softplus(time + self.time_bias).mul_(self.rate)
         history, state = batch.states[self.number]
         out = gated_delta(mixed, log_decay, beta.float().sigmoid(), self.taps, history, state, batch.recurrence)
         out = rms_norm(out, self.norm, self.eps).flatten(1).mul_(F.silu(gate))
-        return F.linear(out.to(x.dtype), self.output)
+        return ops.linear(out.to(x.dtype), self.output)
 
 
 def _read_mlp(weights: Checkpoint, name: str, hidden: int, width: int) -> tuple[Tensor, Tensor]:
@@ -107,8 +108,8 @@ class DenseMlp:
     def __init__(self, weights: Checkpoint, name: str, config: Text) -> None:
         self.gate_up, self.down = _read_mlp(weights, name, config.hidden_size, config.intermediate_size)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(gated(F.linear(x, self.gate_up)), self.down)
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(ops.gated(ops.linear(x, self.gate_up)), self.down)
 
 
 class SparseMlp:
@@ -133,8 +134,8 @@ class SparseMlp:
         self.projection, self.sizes = torch.cat([shared, router, *[shared_gate] * 8]), [len(shared), experts, 1, 7]
         self.picks = config.num_experts_per_tok
 
-    def __call__(self, x: Tensor) -> Tensor:
-        shared, scores, shared_gate, _ = F.linear(x, self.projection).split(self.sizes, 1)
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        shared, scores, shared_gate, _ = ops.linear(x, self.projection).split(self.sizes, 1)
         best, chosen = scores.topk(self.picks)
         out = routed_experts(x, chosen, best.softmax(-1), self.gate_up, self.down)
-        return out.addmm_(gated(shared).mul_(shared_gate.sigmoid()), self.shared_down.T)
+        return out.addmm_(ops.gated(shared).mul_(shared_gate.sigmoid()), self.shared_down.T)

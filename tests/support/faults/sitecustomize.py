@@ -12,15 +12,17 @@ if __name__ == "sitecustomize":
 
     attend = GatedAttention.__call__
 
-    def faulty(self, x, batch, rotary):
+    def faulty(self, ops, x, batch, rotary):
         tokens = batch.tokens.tolist()
-        found = [tokens[at : at + 3] for at in range(len(tokens))] if dist.get_rank() == dist.get_world_size() - 1 else []
+        found = (
+            [tokens[at : at + 3] for at in range(len(tokens))] if dist.get_rank() == dist.get_world_size() - 1 else []
+        )
         if RAISES in found:
             raise RuntimeError("an internal detail")
         if SLEEPS in found:
             time.sleep(5)
         if CRASHES in found:
             os._exit(7)
-        return attend(self, x, batch, rotary)
+        return attend(self, ops, x, batch, rotary)
 
     GatedAttention.__call__ = faulty

@@ -1,9 +1,11 @@
 """The Triton kernels behind `tiled.py`. Scores are kept in base 2."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-T = tl.tensor  # a pointer, a number or a block
+T: TypeAlias = tl.tensor  # a pointer, a number or a block
 
 
 @triton.jit

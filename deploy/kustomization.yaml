@@ -1,0 +1,1 @@
+resources: [overlays/bi-v100]

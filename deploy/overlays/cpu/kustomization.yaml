@@ -1,0 +1,15 @@
+resources: [../../base]
+images:
+  - {name: vllm-graft, newTag: cpu}
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: vllm-graft}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: server
+                resources:
+                  requests: {cpu: "4", memory: 12Gi}

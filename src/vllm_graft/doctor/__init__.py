@@ -1,0 +1,1 @@
+"""`vllm-graft doctor`: what works on the device at hand, and how fast."""

@@ -1,0 +1,133 @@
+"""Builds the real Dockerfiles with buildah, on bases made here, and runs what they give."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import talker
+from tests.support.trees import ROOT, original_tree
+from vllm_graft.cli import main
+
+pytestmark = [pytest.mark.slow, pytest.mark.images, pytest.mark.xdist_group("images"), pytest.mark.timeout(1200)]
+OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+VENDOR_PACKAGES = "/usr/local/corex/lib64/python3/dist-packages"
+
+
+def output(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, (result.stdout + result.stderr)[-6000:]
+    return result.stdout.strip()
+
+
+@pytest.fixture(scope="module")
+def debian(tmp_path_factory):
+    """A base with Python and pip, in a store of the tests' own."""
+    folder = tmp_path_factory.mktemp("images")
+    (folder / "storage.conf").write_text(
+        f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONTAINERS_STORAGE_CONF", str(folder / "storage.conf"))
+        patch.setenv("BUILDAH_ISOLATION", "chroot")
+        output("mmdebstrap", "--variant=apt", "--include=python3-pip", "bookworm", folder / "base.tar")
+        output("buildah", "add", container := output("buildah", "from", "scratch"), folder / "base.tar", "/")
+        output("buildah", "commit", "--rm", container, "localhost/debian")
+        yield "localhost/debian"
+        output("buildah", "rm", "--all")
+        output("buildah", "rmi", "--all", "--force")
+
+
+def pip_of_this_machine():
+    """Arguments that let a build use the certificates and the local wheels that pip uses here."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
+    settings |= {name: os.environ[name] for name in ("SSL_CERT_FILE",) if name in os.environ}
+    paths = {value for value in settings.values() if value.startswith("/") and Path(value).exists()}
+    return [f"--env={name}={value}" for name, value in settings.items()] + [
+        f"--volume={path}:{path}:ro" for path in paths
+    ]
+
+
+@contextlib.contextmanager
+def running(image, command, log, *options):
+    """Runs the image with the talking model at /model. Yields the prefix of a command that can reach it."""
+    container = output("buildah", "from", "--pull-never", image)
+    run = ["buildah", "run", f"--volume={talker.checkpoint()}:/model:ro", *options, container, "--", *command]
+    with log.open("w") as file:
+        process = subprocess.Popen([*OWN_NETWORK, *run], stdout=file, stderr=file, start_new_session=True)
+    try:
+        while "Serving llm on 0.0.0.0 port 8000" not in log.read_text():
+            assert process.poll() is None, log.read_text()[-6000:]
+            time.sleep(0.5)
+        yield ["nsenter", "--net", f"--target={process.pid}"]
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def conformance(beside, *arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "tests/api/test_conformance.py", "--port=8000", *arguments]
+    return output(*beside, *command, cwd=ROOT)
+
+
+def test_the_dockerfile_on_a_base_without_vllm(debian, tmp_path):
+    arguments = [f"--build-arg=BASE={debian}", "--pull-never", *pip_of_this_machine()]
+    output(ROOT / "scripts/build-image", "cpu", *arguments, env=os.environ | {"BUILDER": "buildah"})
+    config = json.loads(output("buildah", "inspect", "--type=image", "vllm-graft:cpu"))["Docker"]["config"]
+    assert (config["User"], config["Labels"]["org.opencontainers.image.title"]) == ("10001", "vllm-graft")
+
+    for path in Path(talker.checkpoint()).iterdir():
+        path.chmod(0o644)
+    with running("vllm-graft:cpu", config["Cmd"], tmp_path / "log") as beside:
+        assert "2 passed" in conformance(beside, "-k", "test_reasoning_and_content")
+        output(*beside, *config["Healthcheck"]["Test"][1:])
+    assert subprocess.run([*OWN_NETWORK, *config["Healthcheck"]["Test"][1:]], capture_output=True).returncode == 1
+
+
+def stand_in(debian, tree, name):
+    """The vendor's floor, a vLLM tree at the vendor's path, and a double of its library, under the base's own name."""
+    container = output("buildah", "from", "--pull-never", debian)
+    output("buildah", "copy", container, ROOT / ".venv-floor", "/opt/python")
+    output("buildah", "copy", container, tree, f"{VENDOR_PACKAGES}/vllm")
+    output("buildah", "copy", container, ROOT / "tests/support/ixformer_double", VENDOR_PACKAGES)
+    variables = ["PATH=/opt/python/bin:/usr/local/bin:/usr/bin:/bin", f"PYTHONPATH={VENDOR_PACKAGES}"]
+    output("buildah", "config", *(f"--env={variable}" for variable in variables), container)
+    script = (
+        "python3 -m pip uninstall -qy vllm-graft llguidance platformdirs unearth && ln -s lib64 /usr/local/corex/lib"
+    )
+    output("buildah", "run", container, "--", "sh", "-c", script)
+    output("buildah", "commit", "--rm", container, name)
+
+
+def test_the_submission_on_a_stand_in_for_the_platform(debian, tmp_path, request):
+    if not (tree := request.config.getoption("--vendor-tree")):
+        tree = original_tree(tmp_path / "upstream")
+        (tree / "_version.py").write_text('__version__ = "0.6.3+stand.in"\n__version_tuple__ = (0, 6, 3)\n')
+    submission = tmp_path / "submission"
+    assert main(["submit", str(submission)]) == 0
+    stand_in(debian, tree, (submission / "Dockerfile").read_text().split()[1])
+    built = output(*OWN_NETWORK, "buildah", "build", "--pull-never", "--tag=localhost/submitted", submission)
+    assert f"{VENDOR_PACKAGES}/vllm is fully patched" in built
+
+    platform, notes = yaml.safe_load((submission / "computility-run.yaml").read_bytes()), tmp_path / "notes"
+    notes.mkdir()
+    options = [f"--env={each['name']}={each['value']}" for each in platform["env"]]
+    options += ["--env=VLLM_GRAFT_BI_V100=1", "--env=IXFORMER_NOTES=/notes", f"--volume={notes}:/notes"]
+    with running("localhost/submitted", platform["command"], tmp_path / "log", *options) as beside:
+        for note in notes.iterdir():  # those of the checks at start-up
+            note.unlink()
+        print(conformance(beside))
+    assert "Device: Iluvatar BI-V100" in (log := (tmp_path / "log").read_text())
+    assert "normed is not used" in log  # the stand-in computes in float32, which that op refuses
+    for op in ("linear", "silu_and_mul", "all_reduce"):
+        assert len(list(notes.glob(f"* {op} ipc=1"))) == 4

@@ -1,0 +1,34 @@
+import torch
+import torch.nn.functional as F
+
+from ixformer import note
+
+
+def _into(output, result):
+    return result if output is None else output.copy_(result)
+
+
+def _needs_contiguous(*tensors):
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        raise RuntimeError("expected contiguous tensors")
+
+
+def linear(input, weight, bias=None, output=None):
+    note("linear")
+    _needs_contiguous(input, weight)
+    return _into(output, F.linear(input, weight, bias))
+
+
+def silu_and_mul(input, output=None):
+    note("silu_and_mul")
+    _needs_contiguous(input)
+    gate, up = input.chunk(2, -1)
+    return _into(output, F.silu(gate) * up)
+
+
+def rms_norm(input, weight, output=None, eps=1e-6):
+    note("rms_norm")
+    if torch.float32 in (input.dtype, weight.dtype):
+        raise RuntimeError("float32 is not supported")
+    x = input.float()
+    return _into(output, (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(input.dtype))
