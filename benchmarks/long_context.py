@@ -75,7 +75,7 @@ def run(shape):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=RESULTS / "long-context.json")
-    save(parser.parse_args().output, {shape: run(shape) for shape in shapes.SHAPES})
+    save(parser.parse_args().output, {shape: run(shape) for shape in ("rank", "whole")})
 
 
 if __name__ == "__main__":

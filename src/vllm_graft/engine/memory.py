@@ -18,7 +18,7 @@ from vllm_graft.models.images import Image
 GIB = 1 << 30
 _CPU_CACHE_GIB = 4
 _MARGIN = 384 << 20  # for fragmentation, and what libraries allocate outside torch later
-_SPARE_SNAPSHOTS = 32
+_SPARE_SNAPSHOTS = 192
 
 
 class Rehearsal:
