@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -100,6 +101,9 @@ def stand_in(debian, tree, name):
     output("buildah", "copy", container, ROOT / ".venv-floor", "/opt/python")
     output("buildah", "copy", container, tree, f"{VENDOR_PACKAGES}/vllm")
     output("buildah", "copy", container, ROOT / "tests/support/ixformer_double", VENDOR_PACKAGES)
+    with tempfile.TemporaryDirectory() as folder:  # the vendor's tree imports it, but no kernel runs
+        output(ROOT / ".venv-floor/bin/python", "-m", "pip", "install", "--no-deps", "-t", folder, "triton==2.3.1")
+        output("buildah", "copy", container, folder, VENDOR_PACKAGES)
     variables = ["PATH=/opt/python/bin:/usr/local/bin:/usr/bin:/bin", f"PYTHONPATH={VENDOR_PACKAGES}"]
     output("buildah", "config", *(f"--env={variable}" for variable in variables), container)
     script = (

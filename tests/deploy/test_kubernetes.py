@@ -84,7 +84,8 @@ def test_the_ray_cluster_fits_kuberays_schema(kubectl, request):
     if not (definition := request.config.getoption("--kuberay-crd")):
         pytest.skip("needs --kuberay-crd")
     assert kubectl("create", "-f", definition).returncode == 0
-    assert kubectl("wait", "--for=condition=established", "crd/rayclusters.ray.io").returncode == 0
+    established = ["wait", "--for=condition=established", "crd/rayclusters.ray.io"]
+    assert any(kubectl(*established).returncode == 0 for _ in range(50))  # it fails until there is a status
     (cluster,) = (each for each in built(kubectl, "deploy/overlays/ray") if each["kind"] == "RayCluster")
     assert (result := apply(kubectl, [cluster])).returncode == 0, result.stderr
     cluster["spec"]["misspelt"] = True

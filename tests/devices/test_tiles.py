@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from dataclasses import astuple, replace
+from dataclasses import astuple
 
 import pytest
 
@@ -12,7 +12,7 @@ from vllm_graft.devices.tiles import tuned_tiles
 CARDS = {
     90: Device("H100", "cuda", "nccl", 0, shared_memory=232_448, tiles=nvidia.HOPPER),
     86: Device("A10", "cuda", "nccl", 0, shared_memory=101_376, tiles=nvidia.OTHERS),
-    75: Device("T4", "cuda", "nccl", 0, shared_memory=65_536, tiles=nvidia.OTHERS),
+    75: Device("T4", "cuda", "nccl", 0, shared_memory=65_536),
 }
 
 
@@ -23,7 +23,7 @@ def test_the_bi_v100s_tiles(head_size, block):
         assert (tile.rows, tile.keys, tile.warps) == (block, block, 4)
 
 
-@pytest.mark.parametrize("device", [*CARDS.values(), bi_v100.describe(), replace(CARDS[75], tiles={})])
+@pytest.mark.parametrize("device", [*CARDS.values(), bi_v100.describe()])
 @pytest.mark.parametrize("itemsize", [2, 4])
 def test_every_tile_fits(device, itemsize):
     for head_size in (64, 80, 128, 192, 256):

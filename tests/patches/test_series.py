@@ -40,6 +40,7 @@ SYMPTOMS = {
     "engine_config": "assert like_transformers('llama').llm_engine.cache_config.enable_prefix_caching",
     "hf_config": "like_transformers('llama')",
     "hf_tokenizer": "like_transformers('llama')",
+    "new_torch": "import torch; vars(torch.jit).pop('script', None); import vllm",
     "new_triton": "from vllm.triton_utils import libentry, maybe_set_triton_cache_manager as m; m()",
     "no_sphinx": """
         sys.path.append(folder := tempfile.mkdtemp())

@@ -56,18 +56,17 @@ class Formats:
 
     def __init__(self, tokenizer: Any, template: str, reasoning_parser: str, tool_parser: str) -> None:
         self.thinks = reasoning.CLOSE in template if reasoning_parser == "auto" else reasoning_parser != "none"
+        tags = [tokenizer.get_added_vocab().get(tag) for tag in (xml_calls.OPEN, xml_calls.CLOSE)]
+        self.tags: tuple[int, int] | None = (tags[0], tags[1]) if None not in tags else None
         if tool_parser == "auto":
-            tool_parser = (
-                XML_PARSERS[0] if "<function=" in template else "hermes" if xml_calls.OPEN in template else "none"
-            )
+            is_hermes = self.tags and xml_calls.OPEN in template
+            tool_parser = XML_PARSERS[0] if "<function=" in template else "hermes" if is_hermes else "none"
         if tool_parser not in (known := ["none", *XML_PARSERS, *ToolParserManager.tool_parsers]):
             raise UnsupportedError(f"--tool-call-parser takes auto, {', '.join(known)}; not {tool_parser}")
         self.tool_parser, self.xml = tool_parser, tool_parser in XML_PARSERS
         self._vllm_parser = (
             None if self.xml or tool_parser == "none" else ToolParserManager.get_tool_parser(tool_parser)(tokenizer)
         )
-        tags = [tokenizer.get_added_vocab().get(tag) for tag in (xml_calls.OPEN, xml_calls.CLOSE)]
-        self.tags: tuple[int, int] | None = (tags[0], tags[1]) if None not in tags else None
 
     def of(self, request: ChatRequest, prompt_ending: str) -> ReplyFormat:
         tools = [grammars.Tool(t.function.name, t.function.parameters or {}, t.function.strict) for t in request.tools]

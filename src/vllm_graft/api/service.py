@@ -37,6 +37,7 @@ class Service:
         template = load_chat_template(args.chat_template) or tokenizer.chat_template
         if isinstance(template, dict):
             template = template.get("default")
+        template = template and template.removeprefix("\N{BYTE ORDER MARK}")
         self.prompts = Prompts(self.tokens, template, model_config, args)
         self.formats = Formats(tokenizer, template or "", args.reasoning_parser, args.tool_call_parser)
         published = _load_generation_config_dict(model_config)

@@ -27,7 +27,7 @@ def describe() -> Device:
         one_pass_keys=16_384,  # `torch_decode` in benchmarks/results/attention-gpu.json
         multiprocessors=card.multi_processor_count,
         shared_memory=getattr(card, "shared_memory_per_block_optin", Device.shared_memory),  # torch 2.6 on
-        tiles=HOPPER if card.major == 9 else OTHERS,
+        tiles=HOPPER if card.major == 9 else OTHERS if card.major >= 8 else {},  # older cards need far more memory
         graphs=True,
         bfloat16=card.major >= 8,
     )

@@ -75,3 +75,7 @@ def memory_in_use(original: Callable[[Any], float], profiler: Any) -> float:
 
 def can_pin_memory(original: Callable[[], bool]) -> bool:
     return torch.cuda.is_available() and original()
+
+
+def allow_jit_script() -> None:
+    vars(torch.jit).setdefault("script", unchanged())
