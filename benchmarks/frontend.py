@@ -72,9 +72,9 @@ def prompts(*flags):
         with serve(
             folder, *options, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         ) as server:
-            cold = [prompt_ms(server, conversation(80, seed)) for seed in range(5)]
-            grown = [prompt_ms(server, conversation(81, seed))[0] for seed in range(5)]
-            others = [conversation(80, seed) for seed in range(5, 15)]
+            cold = [prompt_ms(server, conversation(105, seed)) for seed in range(5)]
+            grown = [prompt_ms(server, conversation(106, seed))[0] for seed in range(5)]
+            others = [conversation(105, seed) for seed in range(5, 15)]
             return {
                 "tokens": cold[0][1],
                 "new_conversation_ms": statistics.median(ms for ms, _ in cold),

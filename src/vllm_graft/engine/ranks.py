@@ -66,7 +66,8 @@ class Ranks:
 
     def _gather(self, logits: torch.Tensor, *_: int) -> torch.Tensor | None:
         """Joins the ranks' columns on rank 0. Allocating is kept apart, since running out of memory is not fatal."""
-        parts = None if self.group.rank_in_group else list(logits.new_empty((self.count, *logits.shape)))
+        with torch.inference_mode(False):  # torch 2.1's gloo fills them in a thread that is not in that mode
+            parts = None if self.group.rank_in_group else list(logits.new_empty((self.count, *logits.shape)))
         self._counted(lambda own: dist.gather(own, parts, group=self.group.device_group), logits.contiguous())
         return None if parts is None else torch.cat(parts, -1)
 
