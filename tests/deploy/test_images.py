@@ -131,7 +131,6 @@ def test_the_submission_on_a_stand_in_for_the_platform(debian, tmp_path, request
         for note in notes.iterdir():  # those of the checks at start-up
             note.unlink()
         print(conformance(beside))
-    assert "Device: Iluvatar BI-V100" in (log := (tmp_path / "log").read_text())
-    assert "normed is not used" in log  # the stand-in computes in float32, which that op refuses
+    assert "Device: Iluvatar BI-V100" in (tmp_path / "log").read_text()
     for op in ("linear", "silu_and_mul", "all_reduce"):
         assert len(list(notes.glob(f"* {op} ipc=1"))) == 4

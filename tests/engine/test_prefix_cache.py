@@ -150,7 +150,7 @@ def fail_at_random(runner, rng, monkeypatch):
             run(plan)
         if kind != "nan":
             raise MemoryError
-        with mock.patch.object(runner.model, "embedding", runner.model.embedding * float("nan")):
+        with mock.patch.object(runner.model.words, "embedding", runner.model.words.embedding * float("nan")):
             return run(plan)
 
     monkeypatch.setattr(runner, "run", unreliable)

@@ -78,6 +78,12 @@ def test_partitioned_at_the_longest_contexts(length):
     assert case.error(Partitioned, one_pass_keys=DEVICE.one_pass_keys) < 1e-4
 
 
+@pytest.mark.parametrize("one_pass_keys", [0, 9999])
+@pytest.mark.parametrize("sizes", [[(3, 0)], [(8, 1020)], [(2, 511), (2, 700), (2, 3)]])
+def test_partitioned_with_drafts(spec, sizes, one_pass_keys):
+    assert problem(spec, sizes).error(Partitioned, one_pass_keys=one_pass_keys) < TOLERANCE[spec.dtype]
+
+
 def test_partitioned_leaves_other_rows_alone():
     case = problem(make_spec(), [(1, 600), (5, 0), (1, 9)])
     expected = case.run(case.build(Reference))
@@ -133,7 +139,7 @@ def test_the_context_is_gathered_once():
 def test_torch_forms_on_any_batch(sizes, window, workspace, shuffled):
     spec = make_spec(window=window)
     assert problem(spec, sizes, shuffled=shuffled).error(Pregathered, workspace=workspace) < 2e-5
-    decodes = problem(spec, [(1, cached) for _, cached in sizes], shuffled=shuffled)
+    decodes = problem(spec, [(1 + sizes[0][0] % 8, cached) for _, cached in sizes], shuffled=shuffled)
     assert decodes.error(Partitioned, one_pass_keys=300, workspace=workspace) < 2e-5
 
 

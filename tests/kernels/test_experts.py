@@ -34,11 +34,18 @@ def test_in_a_small_workspace(monkeypatch, tokens):
     torch.testing.assert_close(experts.routed_experts(*arguments), experts.reference(*arguments))
 
 
-def test_the_ops_depend_on_neither_the_tokens_nor_the_experts():
+def test_the_launches_depend_on_neither_the_tokens_nor_the_experts():
     seen = []
-    for arguments in (inputs(50, 8, 2, 0), inputs(900, 64, 4, 5)):
+    for arguments in (inputs(2000, 32, 4, 0.5), inputs(9000, 128, 8, 0.5)):
         with Ops() as ops:
             experts.routed_experts(*arguments)
-        seen.append(ops.names)
-        assert not ops.host_reads
+        seen.append(ops.launches)
     assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("tokens", [2048, 16_384])
+def test_skewed_routing_wastes_little(tokens):
+    chosen = inputs(tokens, 256, 8, 0.45)[1]
+    assert 0.3 < chosen.flatten().bincount().topk(26).values.sum() / chosen.numel() < 0.4
+    first, further, *_ = experts.arrange(chosen.numpy(), 256)
+    assert first.size + further.size < 1.6 * chosen.numel()

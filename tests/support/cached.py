@@ -16,7 +16,8 @@ from vllm_graft.paths import cache_folder
 
 _SUPPORT = Path(__file__).parent
 _RECIPES = b"".join(
-    (_SUPPORT / name).read_bytes() for name in ("tiny.py", "oracle.py", "talker.py", "chat_template.jinja")
+    (_SUPPORT / name).read_bytes()
+    for name in ("tiny.py", "oracle.py", "talker.py", "draft_head.py", "chat_template.jinja")
 )
 FOLDER = cache_folder() / "tests" / hashlib.sha256(_RECIPES).hexdigest()[:12]
 

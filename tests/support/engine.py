@@ -1,11 +1,14 @@
 """Starts engines in this process, and compares their answers with the oracle's."""
 
 import os
+import random
 from unittest import mock
 
 import pytest
 
 from tests.support import oracle, tiny
+from vllm_graft.engine.drafter import Drafter
+from vllm_graft.models.interface import GUESS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 8
@@ -49,6 +52,20 @@ def assert_like_transformers(llm, folder, cases, count=NEW_TOKENS, scored=False)
             found_scores = own_logprobs(output.prompt_token_ids[1:], output.prompt_logprobs[1:])
             assert found_scores == pytest.approx(prompt_logprobs, abs=5e-4)
     return outputs
+
+
+def drafting(answers):
+    """Makes drafts of any length from these sequences. Some are wrong, and some are left to the draft head."""
+    rng = random.Random(0)
+
+    def propose(drafter, most):
+        known = len(drafter.tokens)
+        answer = next((answer for answer in answers if answer[:known] == drafter.tokens), [])
+        wrong = [3, GUESS if drafter._head_rates else 4]
+        drafts = (answer[known:] + [0] * most)[: rng.choice([most, rng.randint(0, most)])]
+        return [token if rng.random() < 0.85 else rng.choice(wrong) for token in drafts]
+
+    return mock.patch.object(Drafter, "propose", propose)
 
 
 def assert_all_free(llm):

@@ -1,12 +1,15 @@
 """What Transformers computes."""
 
 import functools
+import itertools
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from tests.support import tiny
 from tests.support.cached import by_transformers_5
+from tests.support.draft_head import DraftHead
 
 
 @functools.lru_cache(2)
@@ -42,6 +45,33 @@ def greedy(folder, prompt, count, pictures=()):
 @by_transformers_5
 def prompt_logprobs(folder, prompt, dtype):
     return _logprobs(folder, prompt, dtype=dtype)[:-1].gather(1, torch.tensor(prompt[1:])[:, None])[:, 0].tolist()
+
+
+@by_transformers_5
+def chances(folder, prompt, allowed, count):
+    """Of each run of `count` allowed tokens."""
+    found = {}
+    for tokens in itertools.product(allowed, repeat=count):
+        rows = _logprobs(folder, [*prompt, *tokens[:-1]])[-count:, allowed].softmax(-1)
+        found[tokens] = rows[range(count), list(map(allowed.index, tokens))].prod().item()
+    return found
+
+
+@by_transformers_5
+@torch.no_grad()
+def guesses(folder, tokens, count):
+    """The draft head's. Its entry for the first token, which nothing precedes, is zero."""
+    model, stored = load(folder), load_file(f"{folder}/model.safetensors")
+    head, tokens = DraftHead(model.config.text_config), list(tokens)
+    for name, tensor in head.tensors().items():
+        tensor.copy_(stored[name])
+    hidden = model.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
+    for _ in range(count):
+        inputs = model.get_input_embeddings()(torch.tensor([tokens[1:]])), hidden
+        last = head(*(torch.nn.functional.pad(each, (0, 0, 1, 0)) for each in inputs))[:, -1:]
+        hidden = torch.cat([hidden, last], 1)
+        tokens.append(int(model.lm_head(last).argmax()))
+    return tokens[-count:]
 
 
 @by_transformers_5

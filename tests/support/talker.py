@@ -1,4 +1,4 @@
-"""A tiny Qwen3.6 MoE with vision, overfitted on a few conversations: it thinks, calls tools and sees colours."""
+"""A tiny Qwen3.6 MoE with vision, overfitted on a few conversations: it thinks, calls tools, sees colours and drafts."""
 
 import base64
 import io
@@ -11,6 +11,7 @@ import transformers
 
 from tests.support import tiny
 from tests.support.cached import FOLDER, by_transformers_5
+from tests.support.draft_head import DraftHead
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "get_weather", "description": "Weather", "parameters": CITY}}
@@ -120,9 +121,10 @@ def checkpoint():
     }
     config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tiny.TOWER | {"depth": 1}, **marks)
     model = transformers.Qwen3_5MoeForConditionalGeneration(config)
-    _overfit(model, examples)
+    head = _overfit_head(model, _overfit(model, examples))
     model.generation_config.update(do_sample=True, temperature=0.6, top_k=20, top_p=0.8)
     model.save_pretrained(folder)
+    tiny.rewrite(folder, lambda tensors: tensors | head.tensors())
     return str(folder)
 
 
@@ -153,9 +155,25 @@ def _overfit(model, examples):
         wanted = [labels[labels >= 0] for _, labels in batches]
         losses = torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(wanted), reduction="none")
         if losses.max() < 0.05:
-            return
+            return batches
         optimizer.zero_grad()
         (losses.mean() + 0.05 * losses.topk(20).values.mean()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     raise AssertionError(f"the scripts were not learned: the worst loss is {losses.max()}")
+
+
+def _overfit_head(model, batches):
+    """On the finished model's hidden states, and then on its own, as a second guess gets them."""
+    head = DraftHead(model.requires_grad_(False).config.text_config)
+    states = [model.model(**inputs, use_cache=False).last_hidden_state for inputs, _ in batches]
+    optimizer = torch.optim.Adam(head.parameters(), lr=5e-3, betas=(0.9, 0.95))
+    for _ in range(60):
+        optimizer.zero_grad()
+        for (inputs, labels), hidden in zip(batches, states):
+            for ahead in (1, 2):
+                hidden = head(model.get_input_embeddings()(inputs["input_ids"][:, ahead:]), hidden[:, :-1])
+                logits = model.lm_head(hidden[:, :-1]).flatten(0, 1)
+                torch.nn.functional.cross_entropy(logits, labels[:, ahead:].flatten()).backward(retain_graph=True)
+        optimizer.step()
+    return head

@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.cached import FOLDER, by_transformers_5
+from tests.support.draft_head import DraftHead
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -134,7 +135,8 @@ def checkpoint(name):
     if name == "moe":
         rewrite(folder, _split_experts)
     if name == "vision":
-        rewrite(folder, lambda tensors: _fuse_experts(tensors) | {"mtp.fc.weight": torch.zeros(64, 128)})
+        randomise(head := DraftHead(model.config.text_config))
+        rewrite(folder, lambda tensors: _fuse_experts(tensors) | head.tensors())
         (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSING))
     return str(folder)
 

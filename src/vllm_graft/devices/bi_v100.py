@@ -61,9 +61,4 @@ def _vendor_ops() -> dict[str, Any]:
         # The vendor's vLLM itself avoids this op for some full chunks.
         return functions.linear(x, weight) if len(x) < 8192 else x @ weight.T
 
-    def normed(x: torch.Tensor, weight: torch.Tensor, eps: float, dtype: torch.dtype) -> torch.Tensor:
-        # It takes no float32, so the input is scaled down to fit. The norm undoes that.
-        narrow = torch.mul(x, 1 / 16, out=torch.empty_like(x, dtype=dtype))
-        return functions.rms_norm(narrow, weight.to(dtype), eps=eps / 256)
-
-    return {"linear": linear, "gated": lambda x: functions.silu_and_mul(x.contiguous()), "normed": normed}
+    return {"linear": linear, "gated": lambda x: functions.silu_and_mul(x.contiguous())}

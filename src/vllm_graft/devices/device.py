@@ -16,6 +16,11 @@ def torch_all_reduce(group: Any) -> AllReduce:
     return functools.partial(torch.distributed.all_reduce, group=group)
 
 
+def runtime(device: torch.device) -> Any:
+    """`torch.cuda` or its like, which has the same names."""
+    return getattr(torch, device.type)
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
@@ -26,7 +31,10 @@ class Device:
     shared_memory: int = 48 * 1024  # bytes for one program; every CUDA device has this much
     tiles: Mapping[int, Tiles] = field(default_factory=dict)  # by the largest head size served, for 16-bit types
     triton_off: str | None = None  # why Triton is not tried unless the user asks
-    graphs: bool = False
+    graphs: bool | None = False  # unless the user says otherwise; None if they cannot be had
     bfloat16: bool = True
+    draft_cost: float | None = 0.25  # of one more token, as a share of a decode step; None if there are no drafts
+    executor: str | None = None  # the only one that can run several ranks
+    inference_mode: Callable[[], Any] = torch.inference_mode
     all_reduce: Callable[[Any], AllReduce] = torch_all_reduce  # made for a process group
     vendor_ops: Callable[[], Mapping[str, Any]] = dict  # offered in place of those in kernels/ops.py

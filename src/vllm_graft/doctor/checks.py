@@ -3,10 +3,8 @@
 import functools
 import json
 import os
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +12,16 @@ import torch
 import torch.distributed as dist
 
 from vllm_graft import devices
+from vllm_graft.devices import timing
 from vllm_graft.devices.group import meet
 from vllm_graft.devices.tiles import tuned_tiles
-from vllm_graft.kernels import delta_rule, experts, ops
+from vllm_graft.kernels import experts, ops
 from vllm_graft.kernels.attention.partitioned import Partitioned
 from vllm_graft.kernels.attention.pregathered import Pregathered
 from vllm_graft.kernels.attention.problem import Problem, make_spec
-from vllm_graft.kernels.recurrence import Recurrence, Run
+from vllm_graft.kernels.delta.recurrence import Recurrence
+from vllm_graft.kernels.delta.reference import reference
+from vllm_graft.kernels.delta.spec import Caches, Layers, Run, Walk
 from vllm_graft.kernels.sampling import Draw, sample
 from vllm_graft.kernels.upload import Upload
 
@@ -31,15 +32,7 @@ Result = tuple[float, float]  # the relative error, and milliseconds
 
 
 def wall_ms(run: Callable[[], object], repeats: int = 5) -> float:
-    """The median time of one call from an idle device, launches included."""
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        run()
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[1:])
+    return timing.wall_ms(run, DEVICE, repeats)
 
 
 def attention(form: str, new: int, cached: int, **options: Any) -> Result:
@@ -57,18 +50,19 @@ def attention(form: str, new: int, cached: int, **options: Any) -> Result:
 
 
 def gated_delta(tokens: int) -> Result:
-    inputs: Any = [
-        torch.randn(tokens, 2048).to(DTYPE),
-        -torch.rand(tokens, 8),
-        torch.rand(tokens, 8),
-        torch.randn(4, 2048),
-    ]
-    inputs += [torch.randn(1, 3, 2048).to(DTYPE), torch.randn(1, 8, 128, 128)]
-    runs = [Run(tokens, 0)]
-    moved: Any = [*(each.to(DEVICE, copy=True) for each in inputs), Recurrence(runs, 4, Upload(DEVICE))]
-    inputs.append(runs)
-    run = functools.partial(delta_rule.gated_delta, *moved)
-    return ops.relative_error(run(), delta_rule.reference(*inputs)), wall_ms(run)
+    small = torch.randn(1, 4, 2048), torch.randn(1, 8), torch.randn(1, 8)
+    caches = torch.randn(1, 1, 3, 2048).to(DTYPE), torch.randn(1, 1, 8, 128, 128)
+    projected, paths = (
+        torch.randn(tokens, 3088).to(DTYPE),
+        ([Walk(0, [0])], []) if tokens == 1 else ([], [Run(tokens, 0)]),
+    )
+
+    def on(device: torch.device | str) -> tuple[Layers, Caches]:
+        taps, time_bias, log_rate = (each.to(device) for each in small)
+        return Layers(taps, time_bias, log_rate, 128, 128, 1e-6), Caches(*(c.to(device, copy=True) for c in caches))
+
+    run = functools.partial(Recurrence(*paths, *on(DEVICE), Upload(DEVICE)), 0, projected.to(DEVICE))
+    return ops.relative_error(run(), reference(*paths, *on("cpu"), 0, projected)), wall_ms(run)
 
 
 def routed_experts(tokens: int) -> Result:
@@ -117,12 +111,12 @@ def all_reduce() -> Result:
 
 
 def ranks() -> int:
-    return torch.cuda.device_count() if DEVICE.type == "cuda" else 2
+    return 2 if DEVICE.type == "cpu" else devices.runtime(DEVICE).device_count()
 
 
 def _one_rank(rank: int, rendezvous: str, results: Any) -> None:
-    if DEVICE.type == "cuda":
-        torch.cuda.set_device(rank)
+    if DEVICE.type != "cpu":
+        devices.runtime(DEVICE).set_device(rank)
     meet(rendezvous, rank, ranks(), KIND.collectives)
     reduce, parts = (
         KIND.all_reduce(dist.new_group()),
@@ -145,7 +139,7 @@ CHECKS: dict[str, Callable[[], Result]] = {
     "torch experts, 256 tokens": lambda: routed_experts(256),
     "torch experts, decode": lambda: routed_experts(1),
     "torch sampling": sampling,
-    **{f"torch {name}": functools.partial(small_op, name, False) for name in ("linear", "gated", "normed")},
+    **{f"torch {name}": functools.partial(small_op, name, False) for name in ("linear", "gated")},
     **{f"vendor {name}": functools.partial(small_op, name, True) for name in KIND.vendor_ops()},
     "all-reduce of 2,048": all_reduce,
     "Triton attention, 512 on 8,192": lambda: attention("prefill", 512, 8192),

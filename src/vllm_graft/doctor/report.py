@@ -9,8 +9,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vllm_graft import settings
 from vllm_graft.devices.child import run_python
 from vllm_graft.doctor import checks
@@ -83,6 +81,8 @@ def _why_not(name: str, risky: bool) -> str | None:
         return None
     if kind.torch_type == "cpu":
         return "not on a CPU"
+    if name.startswith("graph") and kind.graphs is None:
+        return "this device has none"
     if name.startswith("Triton") and (settings.triton() is False or not importlib.util.find_spec("triton")):
         return "Triton is not installed, or turned off"
     is_safe = kind.graphs if name.startswith("graph") else not kind.triton_off
@@ -104,7 +104,7 @@ def _recommended(results: dict[str, dict[str, Any]]) -> list[str]:
         return all(result["status"] == "ok" for name, result in results.items() if name.startswith(prefix))
 
     on_card, triton = checks.KIND.torch_type != "cpu", passed("Triton")
-    cards = torch.cuda.device_count() if on_card and passed("all-reduce") else 1
+    cards = checks.ranks() if on_card and passed("all-reduce") else 1
     graphs = triton and passed("graph") and cards == 1  # a captured all-reduce is not checked
     dtype = [] if checks.KIND.bfloat16 else ["--dtype half"]
     return [f"VLLM_GRAFT_TRITON={int(triton)}", f"VLLM_GRAFT_GRAPHS={int(graphs)}", f"-tp {cards}", *dtype]

@@ -1,9 +1,12 @@
 """Checks a request and makes its sequences. Whatever could fail a step is refused here, with a ValueError."""
 
+import contextlib
 import math
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from vllm.sampling_params import SamplingParams
 
 from vllm_graft.engine.guide import extras_of
@@ -63,7 +66,10 @@ def check_params(params: Any, model_config: Any) -> None:
 
 
 def _check_ids(where: str, ids: Iterable[int], model_config: Any) -> None:
-    size = model_config.get_vocab_size()
+    size, ids = model_config.get_vocab_size(), list(ids)
+    with contextlib.suppress(TypeError, OverflowError):  # quickly, for a long prompt; the loop names the culprit
+        if np.asarray(array("Q", ids)).max(initial=0) < size:
+            return
     for token in ids:
         if not (hasattr(token, "__index__") and 0 <= token < size):
             raise ValueError(f"{where} has the token id {token!r}, out of this model's range of 0 to {size - 1}")

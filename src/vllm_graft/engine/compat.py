@@ -77,5 +77,9 @@ def can_pin_memory(original: Callable[[], bool]) -> bool:
     return torch.cuda.is_available() and original()
 
 
+def is_xpu(_original: object) -> bool:
+    return devices.detect().torch_type == "xpu"
+
+
 def allow_jit_script() -> None:
     vars(torch.jit).setdefault("script", unchanged())

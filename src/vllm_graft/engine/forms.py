@@ -6,20 +6,26 @@ Four patches are the way in: `enable_triton` decides `HAS_TRITON`, and `tune_til
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import torch
 from vllm import triton_utils
 from vllm.attention.ops.paged_attn import PagedAttention
 
 from vllm_graft import settings
 from vllm_graft.devices import Device, tiles, triton_probe
+from vllm_graft.devices.timing import wall_ms
+from vllm_graft.engine.drafter import MOST_DRAFTS
+from vllm_graft.kernels.attention.problem import Problem
 from vllm_graft.kernels.attention.reference import Reference
 from vllm_graft.kernels.attention.spec import Form, Span, Spec
+from vllm_graft.kernels.ops import Ops
 from vllm_graft.kernels.upload import FixedUpload, Upload
 
 
 class Forms:
     def __init__(self, device: Device) -> None:
-        self.device = device
+        self.device, self.ops, self.wide = device, Ops(), False
         self.triton = triton_utils.HAS_TRITON and (device.torch_type != "cpu" or settings.triton_interpreted())
         self._prefill = getattr(PagedAttention, "prefill_form", Reference)
         self._decode = getattr(PagedAttention, "decode_form", None)
@@ -32,27 +38,39 @@ class Forms:
             return f"Triton, with prefill {chosen.prefill} and decode {chosen.decode}"
         why = triton_probe.verdict().reason if not triton_utils.HAS_TRITON else self.device.triton_off
         names = self._prefill.__name__, (self._decode or self._prefill).__name__
-        return f"torch, with prefill {names[0]} and decode {names[1]}. Triton is off: {why}"
+        matmuls = replace(spec, wide=self.wide).matmul_dtype
+        return f"torch, with prefill {names[0]} and decode {names[1]} in {matmuls}. Triton is off: {why}"
+
+    def time_precisions(self, spec: Spec, device: torch.device) -> None:
+        """Prefill takes float32 matmuls where those are clearly faster: not every card has a fast float16."""
+        if not self.triton and spec.dtype == torch.float16:
+            problem = Problem.random(spec, [(256, 4096)], device)
+            forms = (self._prefill(problem.spans, replace(spec, wide=wide), Upload(device)) for wide in (False, True))
+            narrow_ms, wide_ms = (wall_ms(functools.partial(problem.run, form), device, 3) for form in forms)
+            self.wide = wide_ms < 0.8 * narrow_ms
 
     def __call__(self, spans: Sequence[Span], spec: Spec, upload: Upload) -> list[Form]:
-        """One form for the short spans and one for the long."""
-        prefill: Callable[..., Form] = self._prefill
-        decode: Callable[..., Form] = self._prefill
-        most_short = 1
+        """One form for the long spans, and one for the short, or in torch one for each short length."""
         if self.triton:
             from vllm_graft.kernels.attention.tiled import Tiled
 
             chosen = self._tiles(spec.head_size, spec.dtype.itemsize)
-            tiled = functools.partial(
-                Tiled, multiprocessors=self.device.multiprocessors, fixed=isinstance(upload, FixedUpload)
-            )
-            prefill, decode = (
-                functools.partial(tiled, tile=chosen.prefill),
-                functools.partial(tiled, tile=chosen.decode),
-            )
-            most_short = max(1, chosen.decode.rows // spec.group)
-        elif self._decode:
-            decode = functools.partial(self._decode, one_pass_keys=self.device.one_pass_keys)
+            groups = _grouped(spans, lambda count: count <= max(1, chosen.decode.rows // spec.group))
+            options = self.device.multiprocessors, isinstance(upload, FixedUpload)
+            return [
+                Tiled(some, spec, upload, chosen.decode if short else chosen.prefill, *options)
+                for short, some in groups
+            ]
+        return [
+            self._decode(some, spec, upload, self.device.one_pass_keys)
+            if short and self._decode
+            else self._prefill(some, replace(spec, wide=self.wide), upload)
+            for short, some in _grouped(spans, lambda count: count if count <= 1 + MOST_DRAFTS else 0)
+        ]
 
-        short, long = [s for s in spans if s.count <= most_short], [s for s in spans if s.count > most_short]
-        return [form(some, spec, upload) for form, some in ((decode, short), (prefill, long)) if some]
+
+def _grouped(spans: Sequence[Span], kind_of: Callable[[int], int]) -> list[tuple[int, list[Span]]]:
+    groups: dict[int, list[Span]] = {}
+    for span in spans:
+        groups.setdefault(kind_of(span.count), []).append(span)
+    return list(groups.items())

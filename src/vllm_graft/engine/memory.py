@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from vllm import envs
 
 from vllm_graft.engine.plan import Plan, Work
 from vllm_graft.engine.prefix_cache import Capacity
 from vllm_graft.engine.runner import Runner
-from vllm_graft.engine.scheduler import SCORED_ROWS
+from vllm_graft.engine.scheduler import DRAFTED_ROWS, SCORED_ROWS, most_drafts_for
 from vllm_graft.errors import GraftError
 from vllm_graft.models.images import Image
+from vllm_graft.models.interface import GUESS
 
 GIB = 1 << 30
 _CPU_CACHE_GIB = 4
@@ -24,10 +24,11 @@ _SPARE_SNAPSHOTS = 192
 class Rehearsal:
     """Plans that need only a small cache: their block tables go round and round in it."""
 
-    def __init__(self, config: Any, block_size: int, largest_image: Image | None) -> None:
+    def __init__(self, config: Any, block_size: int, largest_image: Image | None, guesses: bool) -> None:
         self.block_size, self.image = block_size, largest_image
         self.length, self.sequences = config.max_model_len, config.max_num_seqs
         self.tokens = config.max_num_batched_tokens
+        self.most_drafts, self.draft = config.most_drafts, GUESS if guesses else 0
         self.capacity = Capacity(block_size, self.tokens // block_size + 2, states=2)
 
     def work(self, count: int, length: int, neighbours: bool = False, **options: Any) -> Work:
@@ -40,13 +41,21 @@ class Rehearsal:
     def decodes(self, count: int) -> list[Work]:
         return [self.work(1, self.length), *[self.work(1, 512)] * (count - 1)][:count]
 
+    def drafting(self, sequences: int, drafts: int, length: int) -> Plan:
+        work = self.work(1, max(1, length - drafts), logits=1 + drafts, drafts=drafts, spares=[1] * drafts)
+        work.tokens, work.blocks = (
+            work.tokens + [self.draft] * drafts,
+            np.resize(work.blocks, len(work.blocks) + drafts),
+        )
+        return Plan([work] * sequences)
+
     def each_kernel(self) -> list[Plan]:
         """Short steps that reach every variant of the Triton kernels, so that no request waits for the compiler."""
         steps = [[self.work(1, 8192), self.work(40, 8192)], [self.work(40, 64, neighbours=True)]]
         return [Plan(work) for work in steps]
 
     def worst(self) -> list[Plan]:
-        """A full chunk on the longest context with the largest image; then that beside all the decodes."""
+        """A full chunk on the longest context with the largest image; then that beside all the decodes; then drafts."""
         plans = []
         for decodes in sorted({0, self.sequences - 1}):
             work, left = self.decodes(decodes), self.tokens - decodes
@@ -58,6 +67,8 @@ class Rehearsal:
             work[-1].logits = min(len(work[-1].tokens), SCORED_ROWS)
             work[-1].images = [self.image.at(work[-1].position)] if self.image else []
             plans.append(Plan(work))
+        for sequences in {1, min(self.sequences, DRAFTED_ROWS // 2)} if self.most_drafts else ():
+            plans.append(self.drafting(sequences, min(self.most_drafts, most_drafts_for(sequences)), self.length))
         return plans
 
 
@@ -66,20 +77,20 @@ def cpu_room(least: int) -> int:
     return envs.VLLM_CPU_KVCACHE_SPACE * GIB or max(_CPU_CACHE_GIB * GIB, least)
 
 
-def peak_of(run: Callable[[], object]) -> int:
+def peak_of(run: Callable[[], object], gpu: Any) -> int:
     """The most GPU memory that `run` takes on top of what stays."""
     gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+    gpu.empty_cache()
+    gpu.reset_peak_memory_stats()
     run()
-    torch.cuda.synchronize()
-    peak = torch.cuda.max_memory_reserved()
-    torch.cuda.empty_cache()
-    return peak - torch.cuda.memory_reserved()
+    gpu.synchronize()
+    peak = gpu.max_memory_reserved()
+    gpu.empty_cache()
+    return peak - gpu.memory_reserved()
 
 
-def gpu_room(free_at_start: int, utilization: float, working_memory: int) -> int:
-    free, total = torch.cuda.mem_get_info()
+def gpu_room(free_at_start: int, utilization: float, working_memory: int, gpu: Any) -> int:
+    free, total = gpu.mem_get_info()
     return int(min(total * utilization - (free_at_start - free), free - _MARGIN)) - working_memory
 
 
@@ -105,6 +116,7 @@ def divide(room: int, runner: Runner, cache_config: Any, scheduler_config: Any) 
     if state:
         sequences = scheduler_config.max_num_seqs
         useful = 2 * sequences + _SPARE_SNAPSHOTS if cache_config.enable_prefix_caching else sequences
+        useful += 2 * DRAFTED_ROWS * bool(scheduler_config.most_drafts)
         states = cache_config.state_slots or min(useful, 1 + max(spare, 0) // 2 // state)
         host_states = host_room // 4 // state
     blocks = cache_config.num_gpu_blocks_override or (room - (states + 1) * state) // block - 1

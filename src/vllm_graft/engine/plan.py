@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from vllm_graft.models.images import Image
+from vllm_graft.models.interface import GUESS
 
 
 class Work(msgspec.Struct, array_like=True):
@@ -13,10 +14,21 @@ class Work(msgspec.Struct, array_like=True):
     position: int  # tokens already computed
     blocks: np.ndarray
     logits: int = 1  # wanted for this many of the last tokens
+    drafts: int = 0  # how many of the last tokens are drafts; equally many for all work of a step
     state: int = 0  # the slot of its recurrent state
+    source: int | None = None  # a slot that a decode reads the state from instead
+    spares: list[int] = []  # slots for the state before each draft
     snapshots: list[tuple[int, int]] = []  # (position, slot): copy the state there once that many tokens are in it
     images: list[Image] = []  # those that overlap these tokens
     rotary_shift: int = 0  # what the images before them add to a token's position
+
+    @property
+    def first_state(self) -> int:
+        return self.state if self.source is None else self.source
+
+    @property
+    def decodes(self) -> bool:
+        return len(self.tokens) == 1 + self.drafts
 
 
 class Moves(msgspec.Struct, array_like=True):
@@ -30,9 +42,14 @@ class Moves(msgspec.Struct, array_like=True):
 
 
 class Plan(msgspec.Struct, array_like=True):
-    work: list[Work]  # single tokens first
+    work: list[Work]  # decodes first
     kv: Moves = msgspec.field(default_factory=Moves)
     states: Moves = msgspec.field(default_factory=Moves)
+
+    @property
+    def guesses(self) -> int:
+        """Passes of the draft head."""
+        return self.work[0].drafts and self.work[0].drafts * any(GUESS in work.tokens for work in self.work)
 
 
 def _as_runs(blocks: np.ndarray) -> tuple[list[int], list[int]]:

@@ -56,9 +56,9 @@ class PrefixCache:
             sequence.snapshot_points = self._snapshot_points(sequence, known * self.block_size) if self.reuse else set()
         return True
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Makes room for a new token. False if there is none."""
-        needed = self._blocks_for(len(sequence.tokens))
+    def grow(self, sequence: Sequence, drafts: int = 0) -> bool:
+        """Makes room for a new token, and for drafts after it. False if there is none."""
+        needed = self._blocks_for(len(sequence.tokens) + drafts)
         if (lacking := needed - len(sequence.blocks)) <= 0:
             return True
         if (spare := self.kv.device.available - lacking) < 0:
@@ -67,39 +67,58 @@ class PrefixCache:
         sequence.blocks = np.concatenate([sequence.blocks, more])
         return True
 
-    def plan_snapshots(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
-        """The snapshots to take while the sequence is computed up to `end`, as far as slots allow."""
-        if not (self.recurrent and self.reuse):
-            return []
-        slots = self.states.device
-        points = sorted(point for point in sequence.snapshot_points if sequence.computed < point <= end)
-        if not points and end > sequence.prompt_length and end % self.block_size == 0:
-            if sequence.latest_slot is None and slots.available > slots.size // 4:  # the rest are for new requests
-                sequence.latest_slot = int(self.states.take(1)[0])
-            return [] if sequence.latest_slot is None else [(end, sequence.latest_slot)]
-        points = points[max(0, len(points) - slots.available) :]
-        return [(point, int(self.states.take(1)[0])) for point in points]
+    @property
+    def spare_states(self) -> int:
+        """For what a sequence can do without. A quarter of the slots are left to new requests."""
+        return max(0, self.states.device.available - self.states.device.size // 4)
+
+    def assign_states(self, sequences: list[Sequence], work: list[Work]) -> None:
+        """Gives a step its slots: first for the drafts, then for snapshots as far as slots allow."""
+        if not self.recurrent:
+            return
+        for item in work if work[0].drafts else ():
+            item.spares = self.states.take(item.drafts).tolist()
+        for sequence, item in zip(sequences, work):
+            self._assign_snapshots(sequence, item)
+
+    def _assign_snapshots(self, sequence: Sequence, work: Work) -> None:
+        assert sequence.state is not None
+        work.state, end = sequence.state, work.position + len(work.tokens)
+        work.source = sequence.latest_slot if 0 < sequence.latest_position == work.position else None
+        points = sorted(point for point in sequence.snapshot_points if work.position < point <= end)
+        points = points[max(0, len(points) - self.states.device.available) :]
+        work.snapshots = [(point, int(self.states.take(1)[0])) for point in points]
+        passes_an_edge = end >= len(sequence.tokens) and end % self.block_size <= work.drafts
+        if self.reuse and passes_an_edge and sequence.latest_slot is None and self.spare_states:
+            sequence.latest_slot = int(self.states.take(1)[0])
 
     def commit(self, sequence: Sequence, work: Work) -> None:
-        sequence.computed = work.position + len(work.tokens)
+        """The sequence has its new tokens by now. All but the last of them were drafts."""
+        sequence.computed = len(sequence.tokens) - 1 if work.drafts else work.position + len(work.tokens)
+        if self.recurrent:
+            self._keep_states(sequence, work)
         if not self.reuse:
             return
         keys = sequence.block_keys(sequence.computed, self.block_size)
         for n in range(work.position // self.block_size, sequence.computed // self.block_size):
             self.kv.device.name(int(sequence.blocks[n]), keys[n])
         for position, slot in work.snapshots:
-            if slot == sequence.latest_slot:
-                sequence.latest_position = position
-            else:
-                self._publish(sequence, position, slot)
+            self._publish(sequence, position, slot)
+
+    def _keep_states(self, sequence: Sequence, work: Work) -> None:
+        """Of the states that the step wrote, keeps the last accepted one, and one at a block's edge. None is copied."""
+        slots, first = [*work.spares, work.state], work.position + len(work.tokens) - work.drafts
+        edge = sequence.computed // self.block_size * self.block_size
+        if sequence.latest_slot is not None and edge >= first:
+            slots[edge - first], sequence.latest_slot = sequence.latest_slot, slots[edge - first]
+            sequence.latest_position = edge
+        sequence.state = slots.pop(sequence.computed - first)
+        if slots:
+            self.states.device.release(slots)
 
     def discard(self, sequence: Sequence, work: Work) -> None:
         """Releases a sequence whose step failed, with all that the step may have half written."""
-        for _, slot in work.snapshots:
-            if slot == sequence.latest_slot:
-                sequence.latest_position = 0
-            else:
-                self.states.device.release([slot])
+        self.states.device.release(work.spares + [slot for _, slot in work.snapshots])
         self.kv.moves.clears += sequence.blocks[work.position // self.block_size :].tolist()
         self.release(sequence)
 

@@ -8,7 +8,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.sequence import RequestMetrics
 
 from vllm_graft.engine.guide import Guide, Vocabulary, extras_of
-from vllm_graft.engine.sampler import Logprobs, Sampled, Sampling, wanted_choices
+from vllm_graft.engine.rules import Sampling, wanted_choices
+from vllm_graft.engine.sampler import Logprobs, Sampled
 from vllm_graft.engine.sequence import Sequence
 from vllm_graft.engine.text import Decoder, StoppedText
 

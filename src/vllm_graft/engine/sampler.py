@@ -1,21 +1,21 @@
-"""Turns a step's logits into tokens and logprobs, with one host read unless logprobs are wanted."""
+"""Turns a step's logits into tokens and logprobs. That takes one host read, unless logprobs are wanted.
 
-import hashlib
-import inspect
-from collections import Counter
+A draft is accepted only if it is the very token that is drawn at its position. So drafts decide how many tokens a step
+gives, and never which.
+"""
+
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from vllm.sequence import Logprob
 
-from vllm_graft.engine.guide import Guide, extras_of
 from vllm_graft.engine.plan import Work
-from vllm_graft.engine.sequence import Sequence
+from vllm_graft.engine.rules import Sampling
+from vllm_graft.engine.runner import Output
 from vllm_graft.kernels.sampling import Draw, sample
-
-_GREEDY_BELOW = 1e-5
-_BIAS_LIMIT = 100.0
 
 Logprobs = dict[int, Logprob]
 
@@ -27,130 +27,81 @@ class Sampled:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
 
-class Sampling:
-    """One sequence's sampling rules. Its tensors are its own, and follow its tokens a step at a time."""
-
-    def __init__(self, params: Any, sequence: Sequence, choice: int, guide: Guide) -> None:
-        self.params, self.sequence, self.choice, self.guide = params, sequence, choice, guide
-        self.logprobs: int | None = (
-            0 if params.logprobs is None and params.n > wanted_choices(params) else params.logprobs
-        )
-        self._processors = [(p, len(inspect.signature(p).parameters) == 3) for p in params.logits_processors or []]
-        self._counts: Counter[int] = Counter()
-        self._tensors: dict[str, torch.Tensor] = {}
-        self._followed = sequence.prompt_length
-
-    def draw(self) -> Draw:
-        params = self.params
-        if params.temperature < _GREEDY_BELOW:
-            return Draw()
-        seed = None
-        if params.seed is not None:  # keyed by position, so that a retry or a preemption changes nothing
-            key = f"{params.seed} {self.choice} {len(self.sequence.tokens)}"
-            seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7], "little")
-        return Draw(params.temperature, max(0, params.top_k), params.top_p, params.min_p, seed)
-
-    def release(self) -> None:
-        self._tensors = {}
-
-    def adjust(self, logits: torch.Tensor) -> None:
-        """Applies the request's rules to one row, in place."""
-        params, tokens, prompt_length = self.params, self.sequence.tokens, self.sequence.prompt_length
-        for processor, wants_prompt in self._processors:
-            history = [tokens[:prompt_length]] if wants_prompt else []
-            logits.copy_(processor(*history, tokens[prompt_length:], logits))
-
-        if not self._tensors:
-            self._counts, self._followed = Counter(), prompt_length
-            self._tensors = self._first_tensors(logits)
-        seen, bias = self._tensors.get("seen"), self._tensors.get("bias")
-        for token in tokens[self._followed :] if self._tensors else ():
-            if seen is not None:
-                seen[token].fill_(True)
-            if bias is not None and (params.frequency_penalty or params.presence_penalty):
-                bias[token].sub_(params.frequency_penalty + params.presence_penalty * (token not in self._counts))
-            self._counts[token] += 1
-            self._followed += 1
-
-        if seen is not None:
-            penalised = torch.where(logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty)
-            logits.copy_(torch.where(seen, penalised, logits))
-        if bias is not None:
-            logits.add_(bias)
-        if "stops" in self._tensors and len(tokens) - prompt_length < params.min_tokens:
-            logits.index_fill_(0, self._tensors["stops"], -torch.inf)
-
-    @property
-    def adjusts(self) -> bool:
-        params = self.params
-        penalties = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-        return bool(self._processors or penalties or params.logit_bias or params.allowed_token_ids or params.min_tokens)
-
-    def _first_tensors(self, logits: torch.Tensor) -> dict[str, torch.Tensor]:
-        params, tensors = self.params, {}
-        if params.repetition_penalty != 1:
-            tensors["seen"] = torch.zeros(len(logits), dtype=torch.bool)
-            tensors["seen"][self.sequence.tokens[: self.sequence.prompt_length]] = True
-        if params.frequency_penalty or params.presence_penalty or params.logit_bias or params.allowed_token_ids:
-            tensors["bias"] = bias = torch.full((len(logits),), -torch.inf if params.allowed_token_ids else 0.0)
-            bias[params.allowed_token_ids or []] = 0.0
-            if params.logit_bias:
-                amounts = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32)
-                bias[list(params.logit_bias)] += amounts.clamp(-_BIAS_LIMIT, _BIAS_LIMIT)
-        if params.min_tokens and (stops := [token for token in params.all_stop_token_ids if 0 <= token < len(logits)]):
-            tensors["stops"] = torch.tensor(stops)
-        return {name: tensor.to(logits.device, non_blocking=True) for name, tensor in tensors.items()}
+class _Row(NamedTuple):
+    number: int  # among the logits
+    rule: Sampling
+    ahead: int | None  # the drafts before it; None in the middle of a prompt
 
 
-def wanted_choices(params: Any) -> int:
-    """With `best_of`, `params.n` is how many are generated."""
-    return extras_of(params).keep or params._real_n or params.n
-
-
-def bytes_per_sequence(vocab_size: int) -> int:
-    return 5 * vocab_size
-
-
-def sample_step(logits: torch.Tensor, work: list[Work], rules: list[Sampling]) -> list[Sampled] | str:
-    """Logprobs are the model's own, before any sampling rule. Text is why the step failed."""
-    ends, end = [], 0
-    for item in work:
-        ends.append(end := end + item.logits)
-    last = logits if len(logits) == len(work) else logits[torch.tensor(ends).to(logits.device, non_blocking=True) - 1]
-    last = last.to(torch.float32, copy=True)
-    finite = last.amax(-1).isfinite()
-
-    ready = [item.position + len(item.tokens) == len(rule.sequence.tokens) for item, rule in zip(work, rules)]
-    for row, rule in enumerate(rules):
-        if ready[row] and rule.adjusts:
-            rule.adjust(last[row])
-        if ready[row] and rule.guide.constrains:
-            rule.guide.constrain(last[row])
-    tokens = sample(last, [rule.draw() if is_ready else Draw() for rule, is_ready in zip(rules, ready)])
-    chosen = torch.where(finite, tokens, -1).tolist()
-    if -1 in chosen:
+def sample_step(output: Output, work: list[Work], rules: list[Sampling]) -> list[Iterator[Sampled]] | str:
+    """Each sequence's new tokens. It must take one before it asks for the next. Text is why the step failed."""
+    assert output.logits is not None
+    logits, each, rows = output.logits, 1 + work[0].drafts, []
+    ends = list(itertools.accumulate(item.logits for item in work))
+    for item, rule, end in zip(work, rules, ends):
+        ready = item.position + len(item.tokens) >= len(rule.sequence.tokens)
+        rows += [_Row(end - each + ahead, rule, ahead if ready else None) for ahead in range(each)]
+    results, sent = _draw(logits, rows, output.tokens if each > 1 else None)
+    if any(result.token == -1 for result in results):
         return "the logits are not finite"
 
-    results = [Sampled(token if is_ready else None) for token, is_ready in zip(chosen, ready)]
-    if rows := [row for row, rule in enumerate(rules) if ready[row] and rule.logprobs is not None]:
-        counts = [rules[row].logprobs or 0 for row in rows]
-        found = _logprobs(logits[[ends[row] - 1 for row in rows]], [chosen[row] for row in rows], counts)
-        for row, logprobs in zip(rows, found):
-            results[row].logprobs = logprobs
-    for item, rule, result, end in zip(work, rules, results, ends):
+    for item, rule, result, end in zip(work, rules, results[::each], ends):
         sequence = rule.sequence
         if sequence.wants_scores:  # row n of the prompt scores token n + 1
             first = max(item.position, sequence.scored or 0)
             targets = sequence.tokens[first + 1 : min(item.position + item.logits + 1, sequence.prompt_length)]
             scoring = logits[end - item.logits + first - item.position :][: len(targets)]
             result.prompt_logprobs = _logprobs(scoring, targets, [rule.params.prompt_logprobs] * len(targets))
-    return results
+    shares = (slice(first, first + each) for first in range(0, len(rows), each))
+    return [_verified(logits, rows[own], results[own], sent[own][1:]) for own in shares]
 
 
-def rehearse(logits: torch.Tensor, sequences: int) -> None:
+def accepts(draft: int, drawn: int | None) -> bool:
+    return draft == drawn
+
+
+def _verified(logits: torch.Tensor, rows: list[_Row], results: list[Sampled], drafts: list[int]) -> Iterator[Sampled]:
+    """A rule can depend on the tokens just accepted, so a row that has any is drawn anew when its turn comes."""
+    yield (result := results[0])
+    for row, draft, drawn_already in zip(rows[1:], drafts, results[1:]):
+        if not accepts(draft, result.token):
+            return
+        ruled = row.rule.adjusts or row.rule.guide.constrains
+        yield (result := _draw(logits, [row._replace(ahead=0)])[0][0] if ruled else drawn_already)
+
+
+def _draw(logits: torch.Tensor, rows: list[_Row], sent: torch.Tensor | None = None) -> tuple[list[Sampled], list[int]]:
+    """Logprobs are the model's own, before any rule. The token is -1 for bad logits. Reads `sent` back as well."""
+    own = _picked(logits, rows).to(torch.float32, copy=True)
+    finite = own.amax(-1).isfinite()
+    for number, (_, rule, ahead) in enumerate(rows):
+        if ahead == 0 and rule.adjusts:
+            rule.adjust(own[number])
+        if ahead == 0 and rule.guide.constrains:
+            rule.guide.constrain(own[number])
+    tokens = sample(own, [Draw() if ahead is None else rule.draw(ahead) for _, rule, ahead in rows])
+    tokens = torch.where(finite, tokens, -1)
+    read = (tokens if sent is None else torch.cat([tokens, sent])).tolist()
+    results = [Sampled(None if row.ahead is None and token >= 0 else token) for row, token in zip(rows, read)]
+
+    wanted = [n for n, row in enumerate(rows) if row.ahead is not None and row.rule.logprobs is not None]
+    if wanted and -1 not in read:
+        some, counts = _picked(logits, [rows[n] for n in wanted]), [rows[n].rule.logprobs or 0 for n in wanted]
+        for n, logprobs in zip(wanted, _logprobs(some, [read[n] for n in wanted], counts)):
+            results[n].logprobs = logprobs
+    return results, read[len(rows) :]
+
+
+def _picked(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
+    first, last = rows[0].number, rows[-1].number
+    if last - first + 1 == len(rows):
+        return logits[first : last + 1]
+    return logits[torch.tensor([row.number for row in rows]).to(logits.device, non_blocking=True)]
+
+
+def rehearse(logits: torch.Tensor, rows: int) -> None:
     """Takes as much memory as `sample_step` can for these logits."""
-    last = logits[:sequences].to(torch.float32, copy=True)
-    sample(last, [Draw(1.0, top_p=0.5, min_p=0.1)] * sequences)
+    sample(logits[:rows].to(torch.float32, copy=True), [Draw(1.0, top_p=0.5, min_p=0.1)] * rows)
     _logprobs(logits, [0] * len(logits), [1] * len(logits))
 
 

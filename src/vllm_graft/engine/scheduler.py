@@ -7,9 +7,16 @@ from operator import attrgetter
 from vllm_graft.engine.plan import Plan, Work
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.sequence import Sequence
+from vllm_graft.models.interface import GUESS
 
 SCORED_ROWS = 256  # prompt tokens a step whose logits are computed; each is as wide as the vocabulary
+DRAFTED_ROWS = 16  # tokens in a step that has drafts; a larger batch uses the weights well without them
 _SMALLEST_RETRY = 64  # tokens
+
+
+def most_drafts_for(sequences: int) -> int:
+    """A batch counts as the next power of two, to which a graph pads it."""
+    return max(0, (DRAFTED_ROWS >> (sequences - 1).bit_length()) - 1)
 
 
 @dataclass
@@ -19,11 +26,12 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, most_sequences: int, most_tokens: int) -> None:
+    def __init__(self, cache: PrefixCache, most_sequences: int, most_tokens: int, most_drafts: int) -> None:
         self.cache, self.most_sequences, self.most_tokens = cache, most_sequences, most_tokens
+        self.most_drafts = most_drafts
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.preemptions = self.drafted = self.accepted = 0
         self._encoded: set[bytes] = set()  # images that the last step left half read, and that the ranks still have
 
     def add(self, sequence: Sequence) -> None:
@@ -42,13 +50,18 @@ class Scheduler:
         if not counts:
             return None
         sequences = sorted(counts, key=lambda sequence: counts[sequence] > 1)
-        work = [self._work(sequence, counts[sequence]) for sequence in sequences]
+        drafts = self._drafts(sequences)
+        work = [self._work(sequence, counts[sequence], some) for sequence, some in zip(sequences, drafts)]
+        self.cache.assign_states(sequences, work)
         return Step(Plan(work, self.cache.kv.moves, self.cache.states.moves), sequences)
 
     def succeeded(self, step: Step) -> None:
         self._settle(True)
         for sequence, work in zip(step.sequences, step.plan.work):
             self.cache.commit(sequence, work)
+            if work.drafts and sequence.drafter:
+                sequence.drafter.learn(work.tokens[1:], accepted := max(0, sequence.computed - work.position - 1))
+                self.drafted, self.accepted = self.drafted + work.drafts, self.accepted + accepted
             if sequence.computed >= sequence.alone_until:
                 sequence.alone_until = 0
             if sequence.scored is not None:
@@ -67,7 +80,7 @@ class Scheduler:
             elif len(step.sequences) == 1 and sequence.alone_until:
                 hopeless.append(sequence)
                 continue
-            sequence.alone_until = work.position + len(work.tokens)
+            sequence.alone_until = work.position + len(work.tokens) - work.drafts
             self.add(sequence)
         return hopeless
 
@@ -124,16 +137,28 @@ class Scheduler:
                 return False
         return True
 
-    def _work(self, sequence: Sequence, count: int) -> Work:
+    def _drafts(self, sequences: list[Sequence]) -> list[list[int]]:
+        """Equally many for each, and only if all of them decode."""
+        most = min(self.most_drafts, most_drafts_for(len(sequences)), self.most_tokens // len(sequences) - 1)
+        if self.cache.recurrent:
+            most = min(most, self.cache.spare_states // len(sequences))
+        most = min(most, *(sequence.room_for_drafts for sequence in sequences))
+        wanted = [sequence.drafter.propose(most) if most > 0 and sequence.drafter else [] for sequence in sequences]
+        count = max(map(len, wanted))
+        if not count or not all(self.cache.grow(sequence, count) for sequence in sequences):
+            return [[] for _ in sequences]
+        filler = GUESS if any(GUESS in drafts for drafts in wanted) else 0
+        return [drafts + [filler] * (count - len(drafts)) for drafts in wanted]
+
+    def _work(self, sequence: Sequence, count: int, drafts: list[int]) -> Work:
         start, end = sequence.computed, sequence.computed + count
         images = [image for image in sequence.images if image.start < end and image.stop > start]
         return Work(
-            tokens=sequence.tokens[start:end],
+            tokens=sequence.tokens[start:end] + drafts,
             position=start,
             blocks=sequence.blocks,
-            logits=count if sequence.wants_scores else 1,
-            state=sequence.state or 0,
-            snapshots=self.cache.plan_snapshots(sequence, end),
+            logits=count if sequence.wants_scores else 1 + len(drafts),
+            drafts=len(drafts),
             images=[image.without_pixels() if image.digest in self._encoded else image for image in images],
             rotary_shift=sum(image.rotary_shift for image in sequence.images if image.stop <= start),
         )

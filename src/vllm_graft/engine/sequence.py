@@ -2,10 +2,12 @@
 
 import hashlib
 from array import array
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from vllm_graft.engine.drafter import Drafter
 from vllm_graft.models.images import Image
 
 
@@ -18,6 +20,7 @@ class Sequence:
     branch_points: list[int] = field(default_factory=list)  # where later prompts are likely to part from this one
     scored: int | None = None  # if prompt logprobs are wanted, how many tokens' logits have been seen
     salt: bytes = b""
+    drafter: Drafter | None = None
 
     computed: int = 0
     cached: int | None = None  # prompt tokens that were never computed for it
@@ -25,7 +28,7 @@ class Sequence:
     blocks: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     state: int | None = None
     snapshot_points: set[int] = field(default_factory=set)
-    latest_slot: int | None = None  # a copy of the state at `latest_position`, the last block edge that decode passed
+    latest_slot: int | None = None  # the state at `latest_position`, the last block edge that decode passed
     latest_position: int = 0
 
     alone_until: int = 0  # after a failed step it runs alone, until it is past where that step would have ended
@@ -42,13 +45,22 @@ class Sequence:
     def wants_scores(self) -> bool:
         return self.scored is not None and self.scored < self.prompt_length - 1
 
+    @property
+    def room_for_drafts(self) -> int:
+        """None in a prompt, or while a failure is being tracked down."""
+        decodes = self.remaining == 1 and self.computed >= self.prompt_length and not self.alone_until
+        return self.most_length - len(self.tokens) - 1 if decodes else 0
+
     def block_keys(self, length: int, block_size: int) -> list[bytes]:
         """Extends `keys` over the whole blocks of `length` tokens. A key covers everything up to its block's end."""
-        for start in range(len(self.keys) * block_size, length - block_size + 1, block_size):
-            digest = hashlib.sha256(self.keys[-1] if self.keys else hashlib.sha256(self.salt).digest())
-            digest.update(array("q", self.tokens[start : start + block_size]))
-            for image in self.images:
-                if start <= image.start < start + block_size:
-                    digest.update(image.start.to_bytes(8, "little") + image.digest)
-            self.keys.append(digest.digest())
+        first, stop = len(self.keys) * block_size, length // block_size * block_size
+        if first >= stop:
+            return self.keys
+        data, pictures = array("q", self.tokens[first:stop]).tobytes(), defaultdict[int, bytes](bytes)
+        for image in self.images:
+            pictures[(image.start - first) // block_size] += image.start.to_bytes(8, "little") + image.digest
+        key, size = self.keys[-1] if self.keys else hashlib.sha256(self.salt).digest(), 8 * block_size
+        for block in range(len(data) // size):
+            key = hashlib.sha256(key + data[block * size : (block + 1) * size] + pictures.get(block, b"")).digest()
+            self.keys.append(key)
         return self.keys

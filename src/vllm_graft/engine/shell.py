@@ -5,7 +5,7 @@ import contextlib
 import copy
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -20,13 +20,15 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 
+from vllm_graft import devices
 from vllm_graft.engine.admission import Admission
 from vllm_graft.engine.config import takes_own_engine
+from vllm_graft.engine.drafter import Drafter
 from vllm_graft.engine.executors import first_rank, watch_ranks
 from vllm_graft.engine.guide import Vocabulary, extras_of, grammar_of
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.request import Choice, FailedOutput, Request
-from vllm_graft.engine.sampler import sample_step
+from vllm_graft.engine.sampler import Sampled, sample_step
 from vllm_graft.engine.scheduler import Scheduler, Step
 from vllm_graft.engine.sequence import Sequence
 from vllm_graft.engine.stats import Tally
@@ -74,9 +76,11 @@ class Engine(LLMEngine):
         logger.info("Cache: %d tokens on the device and %d on the host%s", *tokens, states)
 
         cache = PrefixCache(capacity, self.cache_config.enable_prefix_caching)
-        self.scheduler = Scheduler(
-            cache, self.scheduler_config.max_num_seqs, self.scheduler_config.max_num_batched_tokens
-        )
+        limits = self.scheduler_config
+        self.scheduler = Scheduler(cache, limits.max_num_seqs, limits.max_num_batched_tokens, limits.most_drafts)
+        self._has_head, self._draft_cost = bool(worker.runner.model.carried), worker.runner.forms.device.draft_cost
+        sources = "the context and from the model's draft head" if self._has_head else "the context"
+        logger.info("Drafts: %s", f"up to {limits.most_drafts} a step, from {sources}" if limits.most_drafts else "off")
         self._requests: dict[str, Request] = {}
         self._choices: dict[Sequence, Choice] = {}
         self._arrivals = itertools.count()
@@ -101,9 +105,11 @@ class Engine(LLMEngine):
         sequences = self._admission.sequences(processed_inputs, params, (priority, next(self._arrivals)))
         request = Request(request_id, processed_inputs.get("prompt"), sequences, params, self._vocabulary, arrival_time)
         self._requests[request_id] = request
-        for choice in request.choices:
-            self._choices[choice.sequence] = choice
-            self.scheduler.add(choice.sequence)
+        for choice, sequence in zip(request.choices, sequences):
+            if self._draft_cost:
+                sequence.drafter = Drafter(sequence.tokens, sequence.most_length, self._has_head, self._draft_cost)
+            self._choices[sequence] = choice
+            self.scheduler.add(sequence)
 
     def _completed(self, given: SamplingParams) -> SamplingParams:
         params = copy.copy(given)  # `clone` runs the constructor again, which loses `n` if there is a `best_of`
@@ -137,17 +143,18 @@ class Engine(LLMEngine):
         if isinstance(results, str):
             return self._recover(step, results)
 
-        self.scheduler.succeeded(step)
         now, advanced, failed = time.time(), {}, {}
-        for choice, sampled in zip(choices, results):
+        for choice, tokens in zip(choices, results):
+            name, before = choice.request.request_id, len(choice.pieces)
             try:
-                choice.request.take(choice, sampled)
+                self._take(choice, tokens, now)
             except Exception as error:
-                logger.exception("The output of request %s failed", choice.request.request_id)
-                failed[choice.request.request_id] = FailedOutput(choice.request.request_id, type(error).__name__)
-            if sampled.token is not None:
-                advanced[choice.request.request_id] = choice.request
-                self._tally.token(choice, now)
+                logger.exception("The output of request %s failed", name)
+                failed[name] = FailedOutput(name, type(error).__name__)
+            if len(choice.pieces) > before:
+                advanced[name] = choice.request
+        self.scheduler.succeeded(step)
+        for choice in choices:
             if choice.finish_reason:
                 self._retire(choice)
         self.abort_request(failed)
@@ -156,6 +163,15 @@ class Engine(LLMEngine):
             if request.finished:
                 self._tally.finish(self._requests.pop(request.request_id), now)
         return [*failed.values(), *filter(None, (request.report() for request in healthy))]
+
+    @devices.inferring
+    def _take(self, choice: Choice, tokens: Iterator[Sampled], now: float) -> None:
+        for sampled in tokens:
+            choice.request.take(choice, sampled)
+            if sampled.token is not None:
+                self._tally.token(choice, now)
+            if choice.finish_reason:
+                return
 
     def _recover(self, step: Step, cause: str) -> list[RequestOutput]:
         failed = [self._choices[sequence].request.request_id for sequence in self.scheduler.failed(step)]
@@ -176,6 +192,8 @@ class Engine(LLMEngine):
 
     def do_log_stats(self, *_: object) -> None:
         stats = self._tally.drain()
+        if prometheus := self.stat_loggers.get("prometheus"):
+            self._tally.log_drafts(prometheus)
         for stat_logger in self.stat_loggers.values():
             stat_logger.log(stats)
 

@@ -27,7 +27,7 @@ class Tally:
         self.scheduler = scheduler
         self._counts: Counter[str] = Counter()
         self._lists: dict[str, list[Any]] = defaultdict(list)
-        self._preemptions = self._prompt_tokens = self._cached_tokens = 0
+        self._preemptions = self._prompt_tokens = self._cached_tokens = self._drafted = self._accepted = 0
 
     def token(self, choice: Choice, now: float) -> None:
         metrics, sequence = choice.request.metrics, choice.sequence
@@ -48,6 +48,15 @@ class Tally:
         self._lists["num_generation_tokens_requests"] += [len(choice.pieces) for choice in request.choices]
         self._lists["n_requests"].append(len(request.choices))
         self._lists["finished_reason_requests"] += [choice.finish_reason for choice in request.choices]
+
+    def log_drafts(self, prometheus: Any) -> None:
+        """Straight to the counters: vLLM's own way to them passes on one step in five seconds."""
+        metrics, drafted, accepted = prometheus.metrics, self.scheduler.drafted, self.scheduler.accepted
+        if drafted > self._drafted:
+            prometheus._log_counter(metrics.counter_spec_decode_num_draft_tokens, drafted - self._drafted)
+            prometheus._log_counter(metrics.counter_spec_decode_num_accepted_tokens, accepted - self._accepted)
+            prometheus._log_gauge(metrics.gauge_spec_decode_draft_acceptance_rate, accepted / drafted)
+            self._drafted, self._accepted = drafted, accepted
 
     def drain(self) -> Stats:
         """What has happened since the last call."""

@@ -16,13 +16,13 @@ from vllm.model_executor import set_random_seed
 from vllm_graft import devices
 from vllm_graft.devices.device import AllReduce, torch_all_reduce
 from vllm_graft.devices.group import meet
-from vllm_graft.engine import memory, sampler
+from vllm_graft.engine import memory, rules, sampler
 from vllm_graft.engine.forms import Forms
 from vllm_graft.engine.network import own_address
 from vllm_graft.engine.plan import Plan
 from vllm_graft.engine.prefix_cache import Capacity
 from vllm_graft.engine.ranks import FatalError, Ranks, Shape
-from vllm_graft.engine.runner import Runner
+from vllm_graft.engine.runner import Output, Runner
 from vllm_graft.errors import GraftError
 from vllm_graft.kernels.ops import checked
 from vllm_graft.models.loading import load_model
@@ -35,8 +35,10 @@ def join_ranks(worker: Any) -> torch.device:
     """Binds a worker, ours or vLLM's, to its device and to the other ranks."""
     kind = devices.describe(worker.device_config.device_type)
     device = torch.device("cpu") if kind.torch_type == "cpu" else torch.device(kind.torch_type, worker.local_rank)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type != "cpu":
+        devices.runtime(device).set_device(device)
+    for change in worker.model_config.changes if worker.rank == 0 else ():
+        logger.warning("%s", change)
     if parent := multiprocessing.parent_process():  # a killed parent must not leave the device occupied
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
     count, rendezvous = worker.parallel_config.world_size, worker.distributed_init_method
@@ -87,75 +89,91 @@ class Worker:
     def init_device(self) -> None:
         self.device = join_ranks(self)
         self.ranks = Ranks(self.device)
-        self.free_at_start = torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else 0
+        self.free_at_start = 0 if self.device.type == "cpu" else devices.runtime(self.device).mem_get_info()[0]
 
     def load_model(self) -> None:
         kind = devices.describe(self.device.type)
-        offered = kind.vendor_ops()
-        ops, refused = checked(offered, self.device, self.model_config.dtype)
+        offered, forms = kind.vendor_ops(), Forms(kind)
+        forms.ops, refused = checked(offered, self.device, self.model_config.dtype)
         for name in offered if self.rank == 0 else ():
             logger.info(
                 "The vendor's op %s %s",
                 name,
                 f"is not used: {refused[name]}" if name in refused else "passed its check",
             )
-        self.runner = Runner(load_model(self.configs, self.device, ops), Forms(kind), self.device)
+        self.runner = Runner(load_model(self.configs, self.device, forms.ops), forms, self.device)
+        forms.time_precisions(self.runner.model.attention[0], self.device)
         self.graphs = self.device.type == "cuda" and self.runner.forms.triton and not self.model_config.enforce_eager
         if self.rank == 0:
             attention = self.runner.forms.describe(self.runner.model.attention[0])
             logger.info("Device: %s, %s. Attention: %s", kind.name, self.model_config.dtype, attention)
 
-    @torch.inference_mode()
+    @devices.inferring
     def determine_num_available_blocks(self) -> tuple[int, int]:
         with self._in_lockstep():
-            room = self.ranks.least(self._room())
+            room, model = self.ranks.least(self._room()), self.runner.model
+            least = memory.least_room(self.runner, self.model_config.max_model_len, self.cache_config.block_size)
+            if room < least and model.carried and self.cache_config.num_gpu_blocks_override is None:
+                logger.warning("The draft head is left out, to make room for a context of --max-model-len")
+                model.drop_draft_head()
+                self.runner = Runner(model, self.runner.forms, self.device)
+                room = self.ranks.least(self._room())
         self.capacity = memory.divide(room, self.runner, self.cache_config, self.scheduler_config)
         return self.capacity.blocks, self.capacity.host_blocks
 
     def _room(self) -> int:
         runner, vision, block_size = self.runner, self.runner.model.vision, self.cache_config.block_size
-        rehearsal = memory.Rehearsal(self.scheduler_config, block_size, vision.largest_image if vision else None)
+        image, guesses = vision.largest_image if vision else None, bool(runner.model.carried)
+        rehearsal, gpu = (
+            memory.Rehearsal(self.scheduler_config, block_size, image, guesses),
+            devices.runtime(self.device),
+        )
         runner.allocate(rehearsal.capacity)
         self._collectives = self.ranks.begin_step()  # the pattern of every step, for one token
         runner.run(Plan([rehearsal.work(1, 1)]))
+        with_a_guess = self.ranks.begin_step()
+        if guesses:
+            runner.run(rehearsal.drafting(1, 1, 2))
+        self._guess_collectives = with_a_guess[: -len(self._collectives)]
         self.ranks.begin_step()
 
         if self.device.type == "cpu":
             return memory.cpu_room(memory.least_room(runner, rehearsal.length, block_size))
         try:
-            working = memory.peak_of(lambda: self._rehearse(rehearsal.each_kernel() + rehearsal.worst()))
+            working = memory.peak_of(lambda: self._rehearse(rehearsal.each_kernel() + rehearsal.worst()), gpu)
         except torch.cuda.OutOfMemoryError:
             raise GraftError(
                 "a full step does not fit in memory: lower --max-num-batched-tokens or --max-num-seqs"
             ) from None
         if self.graphs:  # they keep memory of their own
-            working += memory.peak_of(lambda: runner.run(Plan(rehearsal.decodes(rehearsal.sequences))))
-        working += rehearsal.sequences * sampler.bytes_per_sequence(self.model_config.get_vocab_size())
+            working += memory.peak_of(lambda: runner.run(Plan(rehearsal.decodes(rehearsal.sequences))), gpu)
+        working += rehearsal.sequences * rules.bytes_per_sequence(self.model_config.get_vocab_size())
         runner.allocate(Capacity(block_size, 0))
-        torch.cuda.empty_cache()
-        return memory.gpu_room(self.free_at_start, self.cache_config.gpu_memory_utilization, working)
+        gpu.empty_cache()
+        return memory.gpu_room(self.free_at_start, self.cache_config.gpu_memory_utilization, working, gpu)
 
     def _rehearse(self, plans: list[Plan]) -> None:
         for plan in plans:
-            if (logits := self.runner.run(plan)) is not None:
-                sampler.rehearse(logits, len(plan.work))
+            if (logits := self.runner.run(plan).logits) is not None:
+                sampler.rehearse(logits, sum(1 + work.drafts for work in plan.work))
             del logits
 
-    @torch.inference_mode()
+    @devices.inferring
     def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
         self.runner.allocate(self.capacity)
         if self.graphs:
             sequences = min(self.scheduler_config.max_num_seqs, self.capacity.states or self.capacity.blocks)
-            logger.info("Captured %d CUDA graphs", self.runner.capture(sequences, self.model_config.max_model_len))
+            count = self.runner.capture(sequences, self.scheduler_config.most_drafts, self.model_config.max_model_len)
+            logger.info("Captured %d CUDA graphs", count)
         set_random_seed(self.model_config.seed)
 
-    @torch.inference_mode()
-    def execute_model(self, job: tuple[Plan, Callable[[torch.Tensor], T]] | None) -> T | str | None:
+    @devices.inferring
+    def execute_model(self, job: tuple[Plan, Callable[[Output], T]] | None) -> T | str | None:
         """On rank 0: runs a plan on all ranks and hands the logits to the job's function. Text is why that failed."""
         self.ranks.send(job and job[0])
         return job and self._attempt(*job)
 
-    @torch.inference_mode()
+    @devices.inferring
     def start_worker_execution_loop(self) -> None:
         with self._in_lockstep():
             while plan := self.ranks.receive():
@@ -191,6 +209,7 @@ class Worker:
         (*reduces, (gathered, logit_type)), vision = self._collectives, self.runner.model.vision
         return [
             *((shape, self.model_config.dtype) for image in images if vision for shape in vision.reduces(image)),
+            *(((len(plan.work), *shape[1:]), dtype) for shape, dtype in self._guess_collectives * plan.guesses),
             *(((tokens, *shape[1:]), dtype) for shape, dtype in reduces),
             ((logits, *gathered[1:]), logit_type),
         ]

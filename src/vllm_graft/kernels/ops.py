@@ -1,4 +1,4 @@
-"""Small ops that a vendor's library may do in fewer launches than torch."""
+"""The ops that a model is made of, in their torch forms. A vendor's library or Triton may replace some."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,22 +7,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from vllm_graft.kernels.experts import gated
-from vllm_graft.kernels.pointwise import rms_norm
+from vllm_graft.kernels import pointwise
+from vllm_graft.kernels.delta.recurrence import Recurrence
+from vllm_graft.kernels.experts import Mixture
 
 Tensor = torch.Tensor
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
-def _normed(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    return rms_norm(x, weight, eps).to(dtype)
-
-
 @dataclass(frozen=True)
 class Ops:
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear
-    gated: Callable[[Tensor], Tensor] = gated
-    normed: Callable[[Tensor, Tensor, float, torch.dtype], Tensor] = _normed  # from float32
+    gated: Callable[[Tensor], Tensor] = pointwise.gated
+    normed: Callable[[Tensor, float], Tensor] = pointwise.normed
+    sigmoid_gate_: Callable[[Tensor, Tensor], Tensor] = pointwise.sigmoid_gate_
+    turn_and_store_: Callable[..., None] = pointwise.turn_and_store_
+    # These are made once a step.
+    residual: Callable[..., Any] = pointwise.Residual
+    mixture: Callable[..., Any] = Mixture
+    recurrence: Callable[..., Recurrence] = Recurrence
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -30,12 +33,9 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def example(name: str, rows: int, device: torch.device, dtype: torch.dtype) -> tuple[list[Any], Tensor]:
-    """Arguments for an op, and its result in float32 on the host."""
+    """Arguments for `linear` or `gated`, and its result in float32 on the host."""
     random = torch.Generator().manual_seed(rows)
     x, weight = torch.randn(rows, 2048, generator=random), torch.randn(520, 2048, generator=random)
-    if name == "normed":  # some rows are beyond float16, and some so small that the epsilon counts
-        x *= torch.tensor([1e5, 1, 2e-3])[torch.arange(rows) % 3, None]
-        return [x.to(device), weight[0].to(device), 1e-6, dtype], _normed(x, weight[0], 1e-6, torch.float32)
     inputs = [x.to(dtype), weight.to(dtype)] if name == "linear" else [x.to(dtype)]
     return [each.to(device) for each in inputs], getattr(Ops, name)(*(each.float() for each in inputs))
 

@@ -25,18 +25,22 @@ class Upload:
 
 
 class FixedUpload(Upload):
-    """Sends the n-th upload of every step to the same address, as a CUDA graph needs. The first step is the largest."""
+    """Sends the n-th upload of every step to the same address, as a CUDA graph needs."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._buffers: list[torch.Tensor] = []
-        self._next = 0
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._next, self._frozen = 0, False
 
     def rewind(self) -> None:
         self._next = 0
 
+    def freeze(self) -> None:
+        """Until now, buffers grow to fit."""
+        self._frozen = True
+
     def _move(self, packed: torch.Tensor) -> torch.Tensor:
-        if self._next == len(self._buffers):
-            self._buffers.append(torch.empty_like(packed, device=self.device))
-        self._next += 1
-        return self._buffers[self._next - 1][: len(packed)].copy_(packed, non_blocking=True)
+        number, self._next = self._next, self._next + 1
+        if not self._frozen and len(packed) > len(self._buffers.get(number, ())):
+            self._buffers[number] = torch.empty_like(packed, device=self.device)
+        return self._buffers[number][: len(packed)].copy_(packed, non_blocking=True)

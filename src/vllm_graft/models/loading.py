@@ -40,4 +40,4 @@ def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model
     vision = None
     if (rules := ImageRules.of(model)) and weights.has(qwen_vision.PREFIX):
         vision = qwen_vision.QwenVision(weights, model.hf_config.vision, rules, model.hf_image_processor_config)
-    return Qwen(weights, model.hf_config.text, block_size, vision, ops)
+    return Qwen(weights, model.hf_config.text, block_size, vision, ops, configs["scheduler_config"].draft_head)

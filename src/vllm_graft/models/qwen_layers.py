@@ -1,24 +1,57 @@
-"""The layers of Qwen3.5 and Qwen3.6. Each reads its share of the weights, and returns its share of a sum over ranks."""
+"""The layers of Qwen3.5 and Qwen3.6. Each reads its share of the weights, and returns its share of a sum over ranks.
+
+Every norm's weight is folded into the matrices that follow it, at load.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
 
 from vllm_graft.errors import UnsupportedError
+from vllm_graft.kernels.attention.paged import PagedAttention
 from vllm_graft.kernels.attention.spec import Spec
-from vllm_graft.kernels.delta_rule import gated_delta
-from vllm_graft.kernels.experts import routed_experts
+from vllm_graft.kernels.experts import Experts
 from vllm_graft.kernels.ops import Ops
-from vllm_graft.kernels.pointwise import rms_norm, rotate_
+from vllm_graft.kernels.pointwise import Rotary
 from vllm_graft.models.checkpoint import Checkpoint
 from vllm_graft.models.interface import Batch
 from vllm_graft.models.qwen_config import Text
 
 Tensor = torch.Tensor
+_NORMS = "input", "post_attention"
+
+
+class Step:
+    """What the layers of one pass share."""
+
+    def __init__(self, ops: Ops, batch: Batch, attention: PagedAttention, rotary: Rotary) -> None:
+        self.ops, self.batch, self.attention, self.rotary = ops, batch, attention, rotary
+        self.mixture = ops.mixture(ops.linear, ops.gated)
 
 
 def norm_weight(weights: Checkpoint, name: str, size: int) -> Tensor:
     """Stored as its distance from 1."""
     return weights.read(f"{name}.weight", (size,), dtype=torch.float32) + 1
+
+
+class Layer:
+    def __init__(self, weights: Checkpoint, name: str, config: Text, kind: str, number: int, block_size: int) -> None:
+        """`number` counts the layers of its kind."""
+        first, second = (norm_weight(weights, f"{name}.{part}_layernorm", config.hidden_size) for part in _NORMS)
+        self.mixer: GatedAttention | GatedDeltaNet
+        if kind == "full_attention":
+            self.mixer = GatedAttention(weights, f"{name}.self_attn", config, number, block_size)
+        else:
+            self.mixer = GatedDeltaNet(weights, f"{name}.linear_attn", config, number)
+        self.mixer.projection.mul_(first)
+        self.mlp = (SparseMlp if config.num_experts else DenseMlp)(weights, f"{name}.mlp", config, second)
+
+    def __call__(self, x: Tensor, stream: Any, step: Step) -> Tensor:
+        """`x` and the result are the residual stream, normed."""
+        x = stream.normed(all_reduce(self.mixer(x, step)))
+        return stream.normed(all_reduce(self.mlp(x, step)))
 
 
 class GatedAttention:
@@ -45,16 +78,19 @@ class GatedAttention:
         self.output = weights.read(f"{name}.o_proj.weight", (hidden, heads * size), own, dim=1)
         self.spec = spec = Spec(len(query) // size, len(key) // size, size, block_size, weights.dtype, size**-0.5)
         q_norm, k_norm = (norm_weight(weights, f"{name}.{part}_norm", size) for part in "qk")
-        self.norms = torch.stack([q_norm] * spec.heads + [k_norm] * spec.kv_heads)
+        self.scales = torch.stack([q_norm] * spec.heads + [k_norm] * spec.kv_heads) * size**0.5
         self.number, self.eps = number, config.rms_norm_eps
 
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch, rotary: tuple[Tensor, Tensor]) -> Tensor:
-        spec = self.spec
-        heads = ops.linear(x, self.projection).view(len(x), -1, spec.head_size)
-        turned, value, gate = heads.split([spec.heads + spec.kv_heads, spec.kv_heads, spec.heads], 1)
-        turned = rotate_(rms_norm(turned, self.norms, self.eps), rotary).to(x.dtype)
-        out = batch.attention(spec, turned[:, : spec.heads], turned[:, spec.heads :], value, batch.kv[self.number])
-        return ops.linear(out.mul_(gate.sigmoid()).flatten(1), self.output)
+    def store(self, x: Tensor, step: Step) -> Tensor:
+        """Writes the keys and values to the cache. Returns all heads: queries, keys, values and gates."""
+        heads, cache = step.ops.linear(x, self.projection).view(len(x), -1, self.spec.head_size), step.batch.kv
+        step.ops.turn_and_store_(heads, self.scales, self.eps, step.rotary, cache[self.number], step.attention.slots)
+        return heads
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        heads, count = self.store(x, step), self.spec.heads
+        out = step.attention.attend(self.spec, heads[:, :count], step.batch.kv[self.number])
+        return step.ops.linear(step.ops.sigmoid_gate_(out, heads[:, -count:]).flatten(1), self.output)
 
 
 class GatedDeltaNet:
@@ -75,27 +111,17 @@ class GatedDeltaNet:
             weights.read(f"{name}.in_proj_z.weight", (values, hidden), own_values),
             *(weights.read(f"{name}.in_proj_{part}.weight", (heads, hidden), own_heads) for part in "ab"),
         ]
-        self.projection, self.sizes = torch.cat(parts), [len(part) for part in parts]
+        self.projection, self.number = torch.cat(parts), number
+        norm = weights.read(f"{name}.norm.weight", (value_size,), dtype=torch.float32)
         self.output = weights.read(f"{name}.out_proj.weight", (hidden, values), own_values, dim=1)
+        self.output.view(hidden, -1, value_size).mul_(norm)
         taps = weights.read(f"{name}.conv1d.weight", (2 * keys + values, 1, width), *channels, dtype=torch.float32)
-        self.taps = taps[:, 0].T.contiguous()
-        self.rate = -weights.read(f"{name}.A_log", (heads,), own_heads, dtype=torch.float32).exp()
-        self.time_bias = weights.read(f"{name}.dt_bias", (heads,), own_heads, dtype=torch.float32)
-        self.norm = weights.read(f"{name}.norm.weight", (value_size,), dtype=torch.float32)
-        self.number, self.eps = number, config.rms_norm_eps
-        self.state: list[tuple[tuple[int, ...], torch.dtype]] = [
-            ((width - 1, len(taps)), weights.dtype),
-            ((len(self.rate), key_size, value_size), torch.float32),
-        ]
+        per_head = (weights.read(f"{name}.{n}", (heads,), own_heads, dtype=torch.float32) for n in ("dt_bias", "A_log"))
+        self.small_weights = taps[:, 0].T, *per_head
 
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch, _rotary: object) -> Tensor:
-        assert batch.recurrence
-        mixed, gate, time, beta = ops.linear(x, self.projection).split(self.sizes, 1)
-        log_decay = F.softplus(time + self.time_bias).mul_(self.rate)
-        history, state = batch.states[self.number]
-        out = gated_delta(mixed, log_decay, beta.float().sigmoid(), self.taps, history, state, batch.recurrence)
-        out = rms_norm(out, self.norm, self.eps).flatten(1).mul_(F.silu(gate))
-        return ops.linear(out.to(x.dtype), self.output)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        assert step.batch.recurrence
+        return step.ops.linear(step.batch.recurrence(self.number, step.ops.linear(x, self.projection)), self.output)
 
 
 def _read_mlp(weights: Checkpoint, name: str, hidden: int, width: int) -> tuple[Tensor, Tensor]:
@@ -105,37 +131,39 @@ def _read_mlp(weights: Checkpoint, name: str, hidden: int, width: int) -> tuple[
 
 
 class DenseMlp:
-    def __init__(self, weights: Checkpoint, name: str, config: Text) -> None:
+    def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor) -> None:
         self.gate_up, self.down = _read_mlp(weights, name, config.hidden_size, config.intermediate_size)
+        self.gate_up.mul_(norm)
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.linear(ops.gated(ops.linear(x, self.gate_up)), self.down)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return step.ops.linear(step.ops.gated(step.ops.linear(x, self.gate_up)), self.down)
 
 
 class SparseMlp:
-    def __init__(self, weights: Checkpoint, name: str, config: Text) -> None:
+    def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor) -> None:
         hidden, experts, width = config.hidden_size, config.num_experts, config.moe_intermediate_size
         if weights.has(f"{name}.experts.gate_up_proj") or not weights.has(f"{name}.experts.0."):
             own, own_up = (weights.share(width, "expert units", offset=offset) for offset in (0, width))
-            self.gate_up = weights.read(
-                f"{name}.experts.gate_up_proj", (experts, 2 * width, hidden), own, own_up, dim=1
-            )
-            self.down = weights.read(f"{name}.experts.down_proj", (experts, hidden, width), own, dim=2)
+            gate_up = weights.read(f"{name}.experts.gate_up_proj", (experts, 2 * width, hidden), own, own_up, dim=1)
+            down = weights.read(f"{name}.experts.down_proj", (experts, hidden, width), own, dim=2)
         else:
             each = [_read_mlp(weights, f"{name}.experts.{expert}", hidden, width) for expert in range(experts)]
-            self.gate_up, self.down = map(torch.stack, zip(*each))
+            gate_up, down = map(torch.stack, zip(*each))
 
-        shared, self.shared_down = _read_mlp(
-            weights, f"{name}.shared_expert", hidden, config.shared_expert_intermediate_size
-        )
+        shared = _read_mlp(weights, f"{name}.shared_expert", hidden, config.shared_expert_intermediate_size)
+        gate_up, down = map(torch.cat, zip((gate_up, down), _as_experts(*shared, down.shape[2])))
         router = weights.read(f"{name}.gate.weight", (experts, hidden))
         shared_gate = weights.read(f"{name}.shared_expert_gate.weight", (1, hidden))
-        # Eight copies of that row keep the result's rows aligned for the matrix units.
-        self.projection, self.sizes = torch.cat([shared, router, *[shared_gate] * 8]), [len(shared), experts, 1, 7]
-        self.picks = config.num_experts_per_tok
+        router = torch.cat([router, *[shared_gate] * 8])  # eight keep the scores' rows aligned for the matrix units
+        picks = config.num_experts_per_tok
+        self.experts = Experts(router.mul_(norm), gate_up.mul_(norm), down, picks, len(down) - experts)
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        shared, scores, shared_gate, _ = ops.linear(x, self.projection).split(self.sizes, 1)
-        best, chosen = scores.topk(self.picks)
-        out = routed_experts(x, chosen, best.softmax(-1), self.gate_up, self.down)
-        return out.addmm_(ops.gated(shared).mul_(shared_gate.sigmoid()), self.shared_down.T)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return step.mixture(x, self.experts)
+
+
+def _as_experts(gate_up: Tensor, down: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Cuts an MLP into experts of `width` units, whose sum it is."""
+    padding, hidden = -down.shape[1] % width, len(down)
+    gate_up = F.pad(gate_up.unflatten(0, (2, -1)), (0, 0, 0, padding)).view(2, -1, width, hidden)
+    return gate_up.transpose(0, 1).flatten(1, 2), F.pad(down, (0, padding)).view(hidden, -1, width).transpose(0, 1)

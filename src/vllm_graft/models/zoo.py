@@ -7,13 +7,15 @@ from vllm.attention import Attention
 from vllm.model_executor.sampling_metadata import SamplingMetadata
 
 from vllm_graft.errors import UnsupportedError
+from vllm_graft.kernels.delta.spec import Layers
 from vllm_graft.kernels.experts import routed_experts
-from vllm_graft.models.interface import Batch, Recurrent, Vision
+from vllm_graft.models.interface import Batch, Vision
 
 
 class ZooModel:
-    recurrent: Recurrent | None = None
+    delta: Layers | None = None
     vision: Vision | None = None
+    carried = 0
 
     def __init__(self, module: Any, block_size: int) -> None:
         self.module = module
@@ -27,6 +29,9 @@ class ZooModel:
 
     def logits(self, hidden: torch.Tensor, rows: torch.Tensor) -> torch.Tensor | None:
         return self.module.compute_logits(hidden, SamplingMetadata([], rows, {}, 0))
+
+    def drop_draft_head(self) -> None:
+        """It has none."""
 
 
 def fused_moe(

@@ -12,8 +12,8 @@ if __name__ == "sitecustomize":
 
     attend = GatedAttention.__call__
 
-    def faulty(self, ops, x, batch, rotary):
-        tokens = batch.tokens.tolist()
+    def faulty(self, x, step):
+        tokens = step.batch.tokens.tolist()
         found = (
             [tokens[at : at + 3] for at in range(len(tokens))] if dist.get_rank() == dist.get_world_size() - 1 else []
         )
@@ -23,6 +23,6 @@ if __name__ == "sitecustomize":
             time.sleep(5)
         if CRASHES in found:
             os._exit(7)
-        return attend(self, ops, x, batch, rotary)
+        return attend(self, x, step)
 
     GatedAttention.__call__ = faulty

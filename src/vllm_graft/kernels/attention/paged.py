@@ -23,16 +23,19 @@ def slots_of(spans: Sequence[Span], block_size: int) -> np.ndarray:
 class PagedAttention:
     def __init__(self, spans: Sequence[Span], specs: Iterable[Spec], planner: Planner, upload: Upload) -> None:
         self._forms = {spec: planner(spans, spec, upload) for spec in specs}
-        (self._slots,) = upload(slots_of(spans, next(iter(self._forms)).block_size))
+        (self.slots,) = upload(slots_of(spans, next(iter(self._forms)).block_size))
 
     def __call__(
         self, spec: Spec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor
     ) -> torch.Tensor:
         """`key` and `value` are [tokens, kv_heads, head_size]; `cache` is the key cache stacked on the value cache."""
-        keys, values = cache
-        keys.flatten(0, 1).index_copy_(0, self._slots, key)
-        values.flatten(0, 1).index_copy_(0, self._slots, value)
-        out = query.new_empty(query.shape)
+        for stored, new in zip(cache.flatten(1, 2), (key, value)):
+            stored.index_copy_(0, self.slots, new)
+        return self.attend(spec, query, cache)
+
+    def attend(self, spec: Spec, query: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
+        """For a layer that has written to `slots` itself."""
+        out, (keys, values) = query.new_empty(query.shape), cache.unbind()
         for form in self._forms[spec]:
             form(query, keys, values, out)
         return out

@@ -1,10 +1,11 @@
-"""Decode attention in torch (paged attention V2), for spans of one token.
+"""Decode attention in torch (paged attention V2), for spans of a few tokens each, equally many.
 
 Every context is cut into partitions of one size. They form the batch of one matmul, whichever sequence they belong
 to, and are merged by log-sum-exp. Short contexts take one pass: a partition each, and no merge.
 
 A matmul's batch has one stride, so it can step through partitions or through KV heads, but not both. A few KV heads
 are therefore read as one wide head, against queries that are zero outside their own part of it. Many are copied.
+A span's tokens count as further query heads, each with its own mask.
 """
 
 import math
@@ -27,6 +28,7 @@ from vllm_graft.kernels.upload import Upload
 
 _PARTITION = 512  # keys
 _MANY_PARTITIONS = 1024  # past this, partitions grow instead, which bounds the merge
+_HIDDEN = -30_000.0  # not -inf: a token may see nothing of a partition
 _MOST_JOINED_HEADS = 4  # joining multiplies the arithmetic by their number
 
 
@@ -36,6 +38,8 @@ class Partitioned:
     ) -> None:
         self.spec, device, block_size = spec, upload.device, spec.block_size
         rows, _, lengths = np.array([span[:3] for span in spans]).T
+        self.tokens = tokens = spans[0].count
+        rows = rows[:, None] + np.arange(tokens)
         skipped = np.array([spec.first_key(span.position) for span in spans]) // block_size * block_size
         unit = math.lcm(block_size, 8)  # matrix units need row lengths that are a multiple of 8
         most_units = max(1, workspace // (2 * spec.kv_heads * spec.head_size * spec.matmul_dtype.itemsize * unit))
@@ -50,43 +54,49 @@ class Partitioned:
         wanted = np.minimum(start + np.arange(0, self.size, block_size), last) // block_size
         blocks = table[table_starts[owner, None] + wanted]
         self.first_block = int(blocks[0, 0]) if len(spans) == 1 and is_run(table) else None
-        self.blocks, (ahead, query_rows, owners), out_rows = upload(
-            blocks, [(start - last)[:, 0], rows[owner], owner], rows
+        offsets = start - last + np.arange(tokens)[::-1]
+        self.blocks, ahead, query_rows, owners, out_rows = upload(
+            blocks, offsets, rows[owner].ravel(), owner, rows.ravel()
         )
-        self.out_rows: slice | torch.Tensor = slice(rows[0], rows[-1] + 1) if is_run(rows) else out_rows
+        self.out_rows: slice | torch.Tensor = slice(rows[0, 0], rows[-1, -1] + 1) if is_run(rows.ravel()) else out_rows
         self.query_rows = self.out_rows if self.one_pass else query_rows
 
-        ahead = ahead.view(-1, 1, 1, 1) + torch.arange(
-            self.size, device=device
-        )  # of the query: [partitions, 1, 1, keys]
+        # How far a key lies ahead of its query: [partitions, wide heads, joined, tokens, group, keys]
+        ahead, wide = (
+            ahead.view(-1, 1, 1, tokens, 1, 1) + torch.arange(self.size, device=device),
+            spec.kv_heads // self.joined,
+        )
         hidden = (ahead > 0) | (ahead <= -spec.window) if spec.window else ahead > 0
-        self.mask = _as_bias(hidden.expand(-1, spec.kv_heads // self.joined, -1, -1), spec.matmul_dtype)
+        shape = (-1, wide, self.joined, tokens, spec.group, -1) if tokens > 1 else (-1, wide, 1, 1, 1, -1)
+        self.mask = _as_bias(hidden.expand(shape), spec.matmul_dtype).flatten(2, 4)
         slopes = slopes_of(spec, device)
-        self.alibi = None if slopes is None else slopes.view(spec.kv_heads // self.joined, -1, 1) * ahead
+        self.alibi = None if slopes is None else (slopes.view(wide, self.joined, 1, -1, 1) * ahead).flatten(2, 4)
         if not self.one_pass:
-            self.foreign = _as_bias(owners != torch.arange(len(spans), device=device)[:, None], torch.float32)
+            self.foreign = (owners == torch.arange(len(spans), device=device)[:, None]).float().log_()
         if self.joined > 1:
             self.own_part = torch.eye(self.joined, dtype=spec.matmul_dtype, device=device)[:, None, :, None]
 
     def __call__(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
-        spec, joined = self.spec, self.joined
-        q = query[self.query_rows].to(spec.matmul_dtype)
+        spec, joined, group = self.spec, self.joined, self.tokens * self.spec.group
+        by_kv_head = (-1, self.tokens, spec.kv_heads, spec.group, spec.head_size)
+        q = query[self.query_rows].to(spec.matmul_dtype).view(by_kv_head).transpose(1, 2)
         if joined > 1:
-            q = q.view(self.count, joined, spec.group, 1, spec.head_size) * self.own_part
-        q = q.reshape(self.count, -1, joined * spec.group, joined * spec.head_size)
+            q = q.reshape(self.count, joined, group, 1, spec.head_size) * self.own_part
+        q = q.reshape(self.count, -1, joined * group, joined * spec.head_size)
 
         firsts = range(0, self.count, self.per_round)
         rounds = [self._attend(q, keys, values, slice(first, first + self.per_round)) for first in firsts]
         parts, *log_sums = rounds[0] if len(rounds) == 1 else map(torch.cat, zip(*rounds))
         if not self.one_pass:
-            shares = (log_sums[0].view(self.count, spec.heads).T[:, None] + self.foreign).softmax(-1)
-            parts = torch.bmm(shares, parts.view(self.count, spec.heads, -1).float().transpose(0, 1)).transpose(0, 1)
+            shares = (log_sums[0].view(self.count, -1).T[:, None] + self.foreign).softmax(-1)
+            parts = torch.bmm(shares, parts.view(self.count, len(shares), -1).float().transpose(0, 1)).transpose(0, 1)
         if joined > 1:
-            parts = parts.view(-1, joined, spec.group, joined, spec.head_size).diagonal(0, 1, 3).permute(0, 3, 1, 2)
+            parts = parts.view(-1, joined, group, joined, spec.head_size).diagonal(0, 1, 3).permute(0, 3, 1, 2)
+        parts = parts.view(-1, spec.kv_heads, self.tokens, spec.group, spec.head_size).transpose(1, 2)
+        if isinstance(self.out_rows, slice):
+            out[self.out_rows].view(by_kv_head).copy_(parts)
         else:
-            parts = parts.view(-1, spec.kv_heads, spec.group, spec.head_size)
-        by_kv_head = out.unflatten(1, (spec.kv_heads, spec.group))
-        by_kv_head[self.out_rows] = parts if isinstance(self.out_rows, slice) else parts.to(out.dtype)
+            out[self.out_rows] = parts.reshape(-1, spec.heads, spec.head_size).to(out.dtype)
 
     def _attend(
         self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, some: slice
@@ -125,4 +135,4 @@ def _partition_size(lengths: np.ndarray, one_pass_keys: int) -> int:
 
 
 def _as_bias(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros(hidden.shape, dtype=dtype, device=hidden.device).masked_fill_(hidden, -torch.inf)
+    return torch.zeros(hidden.shape, dtype=dtype, device=hidden.device).masked_fill_(hidden, _HIDDEN)

@@ -20,6 +20,7 @@ class Spec:
     window: int | None = None  # keys that a token sees, its own included
     soft_cap: float | None = None
     alibi_slopes: tuple[float, ...] | None = None
+    wide: bool = False  # the torch forms multiply in float32 even where float16 would do
 
     @property
     def group(self) -> int:
@@ -28,7 +29,7 @@ class Spec:
     @property
     def matmul_dtype(self) -> torch.dtype:
         """A torch matmul rounds scores to its own type, and bfloat16's 8 bits are too few for them."""
-        return torch.float16 if self.dtype == torch.float16 else torch.float32
+        return torch.float16 if self.dtype == torch.float16 and not self.wide else torch.float32
 
     def first_key(self, position: int) -> int:
         return max(0, position + 1 - self.window) if self.window else 0

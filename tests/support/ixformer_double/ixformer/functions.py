@@ -1,4 +1,3 @@
-import torch
 import torch.nn.functional as F
 
 from ixformer import note
@@ -24,11 +23,3 @@ def silu_and_mul(input, output=None):
     _needs_contiguous(input)
     gate, up = input.chunk(2, -1)
     return _into(output, F.silu(gate) * up)
-
-
-def rms_norm(input, weight, output=None, eps=1e-6):
-    note("rms_norm")
-    if torch.float32 in (input.dtype, weight.dtype):
-        raise RuntimeError("float32 is not supported")
-    x = input.float()
-    return _into(output, (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(input.dtype))
