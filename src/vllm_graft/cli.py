@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from vllm_graft.bench.flags import add_flags
 from vllm_graft.errors import GraftError
 from vllm_graft.patching import tree as patching
 from vllm_graft.paths import COREX, vendored_trees
@@ -42,6 +43,10 @@ def main(argv: list[str] | None = None) -> int:
             from vllm_graft.doctor.report import doctor  # imports torch
 
             return doctor(_default_tree(), args.risky, args.json, args.time_limit)
+        if args.command == "bench":
+            from vllm_graft.bench.command import bench  # imports openai
+
+            return bench(args)
         if not (tree := args.tree or _default_tree()):
             raise GraftError("vLLM is neither installed nor vendored; run `vllm-graft vendor`, or pass --tree")
         return _edit_tree(args.command, tree)
@@ -77,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
     doctor.add_argument("--risky", action="store_true", help="also run what may hang a card until its host is reset")
     doctor.add_argument("--time-limit", type=float, default=180, metavar="SECONDS", help="for each check")
+    summary = "replay an agent workload against an OpenAI-style server, and print ModelHub's score and gates"
+    add_flags(commands.add_parser("bench", help=summary, description=summary))
     return parser
 
 

@@ -1,0 +1,1 @@
+"""`vllm-graft bench`: replays agent traffic against an OpenAI-style server, and scores it as ModelHub does."""
