@@ -62,8 +62,14 @@ def test_the_users_requests_are_sent_as_they_are(bench, saved):
     assert (run.status, mock.bodies[1:]) == (0, [body | ours for body in bodies])
 
 
+def test_half_of_an_emoji_does_not_fail_a_request(bench):
+    with mocked() as mock:
+        run = bench("--url", mock.url, *own(json.dumps(ask("cut \ud83c"))))
+    assert (run.status, mock.bodies[-1]["messages"]) == (0, ask("cut ?")["messages"])
+
+
 def test_the_cap_lowers_the_budget_that_a_request_has(bench):
-    given = [{}, {"max_tokens": 3}, {"max_completion_tokens": 99}, {"max_tokens": 99, "min_tokens": 50}]
+    given = [{}, {"max_tokens": 3}, {"max_completion_tokens": 99.0}, {"max_tokens": 99, "min_tokens": 50}]
     with mocked() as mock:
         bench("--url", mock.url, *own(lines(*(ask("Hi", **each) for each in given))), "--max-output", 5)
     sent = [{name: value for name, value in body.items() if name.endswith("tokens")} for body in mock.bodies[1:]]
@@ -85,6 +91,7 @@ def test_a_prefix_that_ends_inside_a_message_is_reusable(bench):
         (lines(ask("a"), {"prompt": "b"}), ["line 2", '"messages"']),
         (lines([ask("a")]), ["line 1", '"messages"']),
         (lines(ask("a")).encode("utf-16"), ["line 1", "UTF-8"]),
+        (lines(ask("a", temperature=float("nan"))), ["line 1", "not JSON"]),
         ("\n", ["no requests"]),
     ],
 )
@@ -175,6 +182,7 @@ def test_other_mistakes_get_one_message(bench):
     assert_refused(bench("--url", "127.0.0.1:port"), "not a URL")
     assert_refused(bench("--url", url, "--range", "881:"), "none of the 881")
     assert_refused(bench("--url", url, "--requests", "absent.jsonl"), "absent.jsonl")
+    assert_refused(bench("--url", url, *own(lines(ask("a"))), "--count", 5), "--count", "--range")
     assert_refused(bench("--url", url, out="absent/run.json"), "cannot write")
     assert_refused(bench("--url", url, out="run.png"), "run.json")
     assert_refused(bench("--compare", "other.json"), "not a result")

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from vllm_graft.bench import calibration, recorded
 from vllm_graft.bench.client import Body, Client, Measurement
+from vllm_graft.bench.flags import GENERATED
 from vllm_graft.bench.plan import plan
 from vllm_graft.bench.report import report
 from vllm_graft.bench.reuse import IdealCache
@@ -31,6 +32,8 @@ def bench(args: argparse.Namespace) -> int:
     """Fails if a request did. A gate that is missed is a result, not a failure."""
     if not 1 <= len(args.compare) + bool(args.url) <= 2:
         raise GraftError("pass --url URL, with at most one earlier run to --compare; or --compare A.json B.json")
+    if args.requests and (changed := [name for name, default in GENERATED.items() if getattr(args, name) != default]):
+        raise GraftError(f"--{changed[0]} shapes generated requests; with --requests, use --range and --max-output")
     runs = [Run.load(path) for path in args.compare]
     out = args.out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
     if out.is_dir() or not os.access(out.parent, os.W_OK):
@@ -91,14 +94,15 @@ def _generated(client: Client, args: argparse.Namespace, numbers: range) -> tupl
     costs, holding, notes = calibration.calibrate(client, writer)
     for note in notes:
         _say(note)
-    workload = {"seed": args.seed, "count": args.count, "scale": args.scale, "notes": notes}
+    workload = {name: getattr(args, name) for name in GENERATED} | {"notes": notes}
     return lambda number: writer.request(*turns[number], costs) | holding, workload
 
 
 def _capped(body: Body, most: int | None) -> Body:
     if most is None:
         return body
-    limits = {name: min(body[name], most) for name in (*_BUDGETS, "min_tokens") if isinstance(body.get(name), int)}
+    given = {name: body[name] for name in (*_BUDGETS, "min_tokens") if body.get(name) is not None}
+    limits = {name: value if value in range(most) else most for name, value in given.items()}
     return body | limits | ({} if limits.keys() & _BUDGETS else {"max_tokens": most})
 
 

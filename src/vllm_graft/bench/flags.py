@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+GENERATED = {"seed": 0, "count": 881, "scale": 1}  # the platform's replay
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
@@ -16,9 +18,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="(default: the first in /v1/models)")
     add("--timeout", type=_positive(float), default=1000, metavar="SECONDS", help="of silence (default: 1000)")
     add = parser.add_argument_group("generated workload").add_argument
-    add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same requests (default: 0)")
-    add("--count", type=_positive(int), default=881, metavar="N", help="requests (default: 881, as on the platform)")
-    add("--scale", type=_positive(float), default=1, metavar="X", help="multiplies prompt and output lengths")
+    add("--seed", type=int, metavar="N", help="the same seed gives the same requests (default: %(default)s)")
+    add("--count", type=_positive(int), metavar="N", help="requests (default: %(default)s, as on the platform)")
+    add("--scale", type=_positive(float), metavar="X", help="multiplies prompt and output lengths")
+    parser.set_defaults(**GENERATED)
     add = parser.add_argument_group("any workload").add_argument
     add("--requests", type=Path, metavar="FILE", help="replay these chat requests instead, one JSON object a line")
     add("--range", type=_range, default=slice(None), metavar="A:B", help="send requests A to B-1, counted from 0")

@@ -30,7 +30,8 @@ def plot(runs: list[Run], path: Path) -> None:
             cache.plot([each.number for each in served], shares, style, color=colour, label=f"{name}: {kind}")
         points, width = run.summary["points"], 0.8 / len(runs)
         places = np.arange(len(points)) + (number - (len(runs) - 1) / 2) * width
-        bars = score.bar(places, points.values(), width, color=colour, label=f"{name}: {run.summary['score']:,.0f}")
+        bars = score.bar(places, list(points.values()), width, color=colour)
+        bars.set_label(f"{name}: {run.summary['score']:,.0f}")
         score.bar_label(bars, [f"{value:,.0f}" for value in points.values()])
 
     ttft.axhline(GATES["ttft_p90"][1], label="gate for P90", **_GATE_LINE)

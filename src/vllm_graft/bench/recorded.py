@@ -29,7 +29,9 @@ def read(path: Path) -> list[str]:
 
 def parse(line: str) -> Body:
     """A chat request, bare or as the `body` of a line of OpenAI's batch format."""
-    match json.loads(line):
+    # The client could send neither NaN, which is refused here, nor half of an emoji, which JavaScript's logs may hold.
+    sendable = json.dumps(json.loads(line), ensure_ascii=False, allow_nan=False).encode(errors="replace")
+    match json.loads(sendable):
         case {"messages": [_, *_]} as body:
             return body
         case {"body": {"messages": [_, *_]} as body}:

@@ -42,7 +42,7 @@ def _figures(runs: list[Run]) -> Iterator[list[str]]:
             row[1] = f"{'>=' if holds is operator.ge else '<='} {limit:{'.0%' if '%' in style else ','}}"
         for run, value in zip(runs, values):
             row += [_number(value, style), {True: "pass", False: "FAIL", None: ""}[run.summary["gates"].get(name)]]
-        yield [*row, f"{values[1] / values[0]:.2f}x" if len(runs) > 1 and all(values) else ""]
+        yield [*row, f"{values[1] / values[0]:.2f}x" if len(runs) > 1 and values[0] and None not in values else ""]
 
 
 def _lengths(runs: list[Run], labels: list[str]) -> Iterator[list[str]]:
