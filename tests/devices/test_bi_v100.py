@@ -23,15 +23,15 @@ def offered(monkeypatch):
 
 def test_its_ops_are_taken_in_float16(offered):
     taken, refused = ops.checked(offered, CPU, torch.float16)
-    assert (vars(taken), refused) == (offered, {})
+    assert (taken, refused) == (ops.Ops(**offered), {})
 
 
 @pytest.mark.parametrize(
-    "wrong", [lambda x: x[:, :1024], lambda x: ops.gated(x) * torch.nan, lambda x: x.no_such_method()]
+    "wrong", [lambda x: x[:, :1024], lambda x: ops.Ops.gated(x) * torch.nan, lambda x: x.no_such_method()]
 )
 def test_an_op_that_is_wrong_or_raises_is_left_out(offered, wrong):
     taken, refused = ops.checked(offered | {"gated": wrong}, CPU, torch.float16)
-    assert (taken.gated, taken.linear, list(refused)) == (ops.gated, offered["linear"], ["gated"])
+    assert (taken.gated, taken.linear, list(refused)) == (ops.Ops.gated, offered["linear"], ["gated"])
 
 
 def test_it_takes_float16_and_no_graphs_unless_asked(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import oracle, talker, tiny
-from tests.support.engine import TEXTS, assert_all_free, assert_like_transformers, drafting, generate, start
+from tests.support.engine import TEXTS, assert_all_free, assert_like_transformers, drafting, generate, guessing, start
 from vllm_graft.engine import sampler
 from vllm_graft.engine.drafter import MOST_DRAFTS, Drafter
 from vllm_graft.errors import UnsupportedError
@@ -82,13 +82,13 @@ def test_a_seeded_request_is_the_same_with_drafts_as_without(with_and_without, o
 
 
 def _chi_square(llm, folder):
-    """Of the third and fourth tokens, which follow drafts, against Transformers' chances. 15 degrees of freedom."""
+    """Of four tokens, with drafts among them, against Transformers' chances. 15 degrees of freedom."""
     prompt, allowed, seen = tiny.words(5, 0), [10, 20], collections.Counter()
-    with mock.patch.object(Drafter, "propose", lambda _, most: [10] * most):
+    with mock.patch.object(Drafter, "propose", lambda _, most: [20] * most):
         for _ in range(4):
-            outputs = generate(llm, [prompt], temperature=1.0, n=100, max_tokens=4, allowed_token_ids=allowed)
+            outputs = generate(llm, [prompt], temperature=2.0, n=100, max_tokens=4, allowed_token_ids=allowed)
             seen.update(map(tuple, tokens_of(outputs)))
-    expected = {tokens: 400 * chance for tokens, chance in oracle.chances(folder, prompt, allowed, 4).items()}
+    expected = {tokens: 400 * chance for tokens, chance in oracle.chances(folder, prompt, allowed, 4, 2.0).items()}
     return sum((seen[tokens] - count) ** 2 / count for tokens, count in expected.items())
 
 
@@ -109,9 +109,8 @@ def test_the_draft_head_guesses_as_its_reference_does_cold_and_cached(chunk):
         steps.append((plan.work[0], (output := run(plan)).tokens.tolist()))
         return output
 
-    with mock.patch.object(Drafter, "propose", lambda _, most: [GUESS] * min(most, 3)):
-        with mock.patch.object(runner, "run", noted):
-            answer, again = (tokens_of(generate(llm, [prompt], max_tokens=20))[0] for _ in range(2))
+    with guessing(3), mock.patch.object(runner, "run", noted):
+        answer, again = (tokens_of(generate(llm, [prompt], max_tokens=20))[0] for _ in range(2))
     guessed = [(work.position, tokens[1:]) for work, tokens in steps if work.drafts == 3]
     assert (answer == again, len(guessed) > 20) == (True, True)
     for position, drafts in guessed:

@@ -43,9 +43,10 @@ def test_the_launches_depend_on_neither_the_tokens_nor_the_experts():
     assert seen[0] == seen[1]
 
 
-@pytest.mark.parametrize("tokens", [2048, 16_384])
-def test_skewed_routing_wastes_little(tokens):
+@pytest.mark.parametrize(("tokens", "most"), [(2048, 1.7), (16_384, 1.5)])
+def test_skewed_routing_wastes_little(tokens, most):
+    """With fewer tokens, padding is cheaper than reading an expert's weights again."""
     chosen = inputs(tokens, 256, 8, 0.45)[1]
     assert 0.3 < chosen.flatten().bincount().topk(26).values.sum() / chosen.numel() < 0.4
     first, further, *_ = experts.arrange(chosen.numpy(), 256)
-    assert first.size + further.size < 1.6 * chosen.numel()
+    assert first.size + further.size < most * chosen.numel()

@@ -117,6 +117,12 @@ SYMPTOMS = {
             prefix_prefill.context_attention_fwd(q, q, q, q, "auto", cache, cache, one, one, one, one, 1)
         assert (run.call_args.kwargs["BLOCK_M"], run.call_args.kwargs["num_warps"]) == (16, 2)""",
     "version": "import vllm; assert vllm.__version__ == '0.6.3'",
+    "xpu_platform": """
+        from tests.support import xpu_double
+        xpu_double.install()
+        from vllm.platforms import current_platform
+        from vllm.utils import is_xpu
+        assert is_xpu() and not current_platform.has_device_capability(80)""",
 }
 FEATURES = {"enable_triton", "tune_tiles", "pregathered_attention", "partitioned_decode"}
 MARKS = {name: [] if name in FEATURES else [pytest.mark.slow] for name in SYMPTOMS}

@@ -68,6 +68,10 @@ def drafting(answers):
     return mock.patch.object(Drafter, "propose", propose)
 
 
+def guessing(count):
+    return mock.patch.object(Drafter, "propose", lambda _, most: [GUESS] * min(most, count))
+
+
 def assert_all_free(llm):
     cache = llm.llm_engine.scheduler.cache
     for pool in (cache.kv.device, cache.kv.host, cache.states.device, cache.states.host):

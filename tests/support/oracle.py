@@ -48,11 +48,11 @@ def prompt_logprobs(folder, prompt, dtype):
 
 
 @by_transformers_5
-def chances(folder, prompt, allowed, count):
+def chances(folder, prompt, allowed, count, temperature):
     """Of each run of `count` allowed tokens."""
     found = {}
     for tokens in itertools.product(allowed, repeat=count):
-        rows = _logprobs(folder, [*prompt, *tokens[:-1]])[-count:, allowed].softmax(-1)
+        rows = _logprobs(folder, [*prompt, *tokens[:-1]])[-count:, allowed].div(temperature).softmax(-1)
         found[tokens] = rows[range(count), list(map(allowed.index, tokens))].prod().item()
     return found
 

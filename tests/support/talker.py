@@ -1,4 +1,4 @@
-"""A tiny Qwen3.6 MoE with vision, overfitted on a few conversations: it thinks, calls tools, sees colours and drafts."""
+"""A tiny Qwen3.6 MoE with vision, overfitted on a few conversations. It thinks, calls tools, sees and drafts."""
 
 import base64
 import io

@@ -69,7 +69,8 @@ def routed_experts(tokens: int) -> Result:
     shares, chosen = torch.randn(tokens, 64).topk(8)
     weights = [torch.randn(64, 256, 2048) / 45, torch.randn(64, 2048, 128) / 11]
     inputs = [torch.randn(tokens, 2048).to(DTYPE), chosen, shares.softmax(-1), *(each.to(DTYPE) for each in weights)]
-    run = functools.partial(experts.routed_experts, *(each.to(DEVICE) for each in inputs))
+    x, chosen, shares, gate_up, down = (each.to(DEVICE) for each in inputs)
+    run = functools.partial(experts.routed_experts, x, chosen, shares, gate_up, down)
     return ops.relative_error(run(), experts.reference(*inputs)), wall_ms(run)
 
 

@@ -52,10 +52,10 @@ class Chunked:
             self.slots, self.padded, self.conv_rows, self.gate_rows, self.chunk, self.place, self.save_from,
             self.save_to, self.history_rows, self.key_heads, self.heads, self.gate_columns,
         ) = upload(
-            cuts.slots, padded, (rows + cuts.runs[:, None] * history)[:, None], np.where(live, rows, cuts.tokens)[:, None],
-            chunk % self.most, place, cuts.saved_chunks % self.most, cuts.saved_slots,
-            (cuts.saved_ends + cuts.saved_runs * history)[:, None] + np.arange(history), key_heads[..., None],
-            np.arange(heads)[:, None], np.arange(2 * heads).reshape(2, 1, heads, 1),
+            cuts.slots, padded, (rows + cuts.runs[:, None] * history)[:, None],
+            np.where(live, rows, cuts.tokens)[:, None], chunk % self.most, place, cuts.saved_chunks % self.most,
+            cuts.saved_slots, (cuts.saved_ends + cuts.saved_runs * history)[:, None] + np.arange(history),
+            key_heads[..., None], np.arange(heads)[:, None], np.arange(2 * heads).reshape(2, 1, heads, 1),
         )  # fmt: skip
         self.logs = torch.zeros((cuts.tokens + 1, 2 * heads), dtype=torch.float32, device=upload.device)
         self.logs[-1, heads:].fill_(LEAST_LOG)  # the row for padding, which neither decays nor writes
