@@ -27,7 +27,7 @@ def card(monkeypatch):
     """A BI-V100 on which every check passes, but those given other outcomes."""
     outcomes = {}
     monkeypatch.setattr(checks, "KIND", replace(bi_v100.describe(), vendor_ops=dict))
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr(checks, "ranks", lambda: 4)
     monkeypatch.setattr(report, "run_python", lambda command, _: outcomes.get(command[-1], Outcome("[0.0, 1.0]", None)))
     return outcomes
 

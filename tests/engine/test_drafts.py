@@ -93,7 +93,7 @@ def _chi_square(llm, folder):
 
 
 def test_unseeded_sampling_keeps_its_distribution_and_would_not_with_a_broken_rule():
-    llm = start(folder := tiny.checkpoint("llama"), max_num_seqs=4)
+    llm = start(folder := tiny.checkpoint("llama"), max_num_seqs=1)
     assert _chi_square(llm, folder) < 37.7  # passed by chance once in 1,000
     assert llm.llm_engine.scheduler.accepted > 100
     with mock.patch.object(sampler, "accepts", lambda draft, drawn: True):

@@ -6,19 +6,20 @@ import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.engine import PICTURES, as_prompt, generate, guessing, start
+from tests.support.engine import PICTURES, TEXTS, as_prompt, generate, guessing, start
 from tests.support.ops import Ops
 from vllm_graft.engine.drafter import Drafter
 from vllm_graft.engine.runner import Runner
 from vllm_graft.models.qwen_layers import Layer
 
 pytestmark = [pytest.mark.floor, pytest.mark.skipif(torch.cuda.is_available(), reason="counts the torch forms")]
+# Ops of torch 2.1 that need no library beyond its matmul: no convolution, SDPA or solver, which fail on the BI-V100.
 ALLOWED = """
-    __and _log_softmax _softmax _to_copy abs add addcdiv addcmul addmm amax arange argmax baddbmm bitwise_and
-    bitwise_not bmm cat clamp clone constant_pad_nd contiguous copy cos cumsum detach div eq exp exponential fill
-    flatten full gather ge gelu gt hypot index index_copy index_fill index_put index_select isfinite layer_norm
-    linalg_vector_norm linear log log_softmax lt masked_fill matmul mm mul ne neg new_full pad repeat rsub sigmoid silu
-    sin softmax softplus stack sub sum to topk tril where zero zeros
+    abs add addcdiv addcmul addmm amax and arange argmax baddbmm bitwise_and bitwise_not bmm cat clamp clone
+    constant_pad_nd contiguous copy cos cumsum detach div eq exp exponential fill flatten full gather ge gelu gt hypot
+    index index_copy index_fill index_put index_select isfinite layer_norm linalg_vector_norm linear log log_softmax lt
+    masked_fill matmul mm mul ne neg new_full pad repeat reshape rshift rsub sigmoid silu sin softmax softplus stack sub
+    sum to to_copy topk tril where xor zero zeros
 """
 
 
@@ -68,8 +69,8 @@ def test_a_decode_step_reads_from_the_device_once(llm):
 
 
 def test_every_op_is_one_that_the_card_can_run(llm):
-    prompts = [as_prompt(*PICTURES[0]), tiny.words(700, 0), [5]]
+    prompts = [*(as_prompt(*case) for case in TEXTS + PICTURES), tiny.words(900, 3)]
     with guessing(2), Ops() as ops:
         generate(llm, prompts, temperature=0.7, top_k=20, top_p=0.9, min_p=0.1, presence_penalty=1, logprobs=1)
-    assert {name.rstrip("_") for name in ops.launches} - set(ALLOWED.split()) == set()
-    assert torch.float64 not in ops.dtypes
+    assert {name.strip("_") for name in ops.launches} - set(ALLOWED.split()) == set()
+    assert (torch.float64 in ops.dtypes, ops.host_reads) == (False, set())

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tests.support.engine import PICTURES, TEXTS, as_prompt, assert_all_free, assert_like_transformers, generate, start
-from tests.support.ops import Ops
 
 pytestmark = pytest.mark.floor
 PROMPT = tiny.words(70, 0)
@@ -163,29 +162,3 @@ def test_a_request_that_always_fails_fails_alone(llm):
     assert (failed.outputs[0].finish_reason, failed.outputs[0].stop_reason) == ("error", "ZeroDivisionError")
     assert [list(other.outputs[0].token_ids)] == tokens_of(llm)
     assert_all_free(llm)
-
-
-# Ops of torch 2.1 that need no library beyond its matmul: no convolution, SDPA or solver, which fail on the BI-V100.
-ALLOWED_OPS = """
-    abs add addcmul addmm alias and arange baddbmm bmm cat chunk clamp contiguous copy cos cumsum detach diagonal
-    div empty_like eq exp expand eye flatten floor_divide gelu gt index index_add index_copy index_fill index_select
-    layer_norm lift_fresh linear log_softmax lt mT masked_fill matmul mean meshgrid mul ne neg new_empty new_zeros
-    numpy_T ones_like permute reshape rshift rsqrt rsub select sigmoid silu sin slice softmax softplus sort
-    split_with_sizes square stack sub sum to topk transpose unbind unflatten unsqueeze view view_as where xor zeros
-"""
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="about the torch forms")
-def test_a_step_reads_nothing_back_and_uses_only_ops_that_the_bi_v100_has(llm):
-    runner, seen = llm.llm_engine.model_executor.driver_worker.runner, Ops()
-    run = runner.run
-
-    def watched(plan):
-        with seen:
-            return run(plan)
-
-    with mock.patch.object(runner, "run", watched):
-        generate(llm, [as_prompt(*case) for case in (TEXTS + PICTURES)] + [tiny.words(900, 3)])
-    assert not seen.host_reads
-    assert torch.float64 not in seen.dtypes
-    assert not (others := {name.strip("_") for name in seen.names} - set(ALLOWED_OPS.split())), " ".join(sorted(others))
