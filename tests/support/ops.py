@@ -12,8 +12,8 @@ def is_launch(func, args, result):
     outputs, name = tree_flatten(result)[0], func.overloadpacket.__name__
     if "empty" in name or not all(isinstance(each, torch.Tensor) for each in outputs):
         return False
-    given = {each.untyped_storage().data_ptr() for each in tree_flatten(args)[0] if isinstance(each, torch.Tensor)}
-    return func._schema.is_mutable or any(each.untyped_storage().data_ptr() not in given for each in outputs)
+    given = {each.untyped_storage()._cdata for each in tree_flatten(args)[0] if isinstance(each, torch.Tensor)}
+    return func._schema.is_mutable or any(each.untyped_storage()._cdata not in given for each in outputs)
 
 
 class Ops(TorchDispatchMode):
