@@ -10,20 +10,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
-from benchmarks import shapes
+from tests.support import shapes, weightless
 from tests.support.ops import is_launch
 from vllm_graft.devices import bi_v100
 from vllm_graft.engine.forms import Forms
 from vllm_graft.engine.plan import Plan, Work
-from vllm_graft.engine.prefix_cache import Capacity
-from vllm_graft.engine.runner import Runner
 from vllm_graft.kernels.sampling import Draw, sample
-from vllm_graft.models import qwen_config
-from vllm_graft.models.checkpoint import RandomCheckpoint
 from vllm_graft.models.interface import GUESS
-from vllm_graft.models.qwen import Qwen
 
-META, RANKS, BLOCK = torch.device("meta"), 4, 16
+RANKS = 4
 _NARROW = 32  # rows, up to which a matmul is priced as the library's one-row case
 _GATHERS, _SCATTERS = {"index_select", "index", "gather"}, {"index_copy_", "index_put_", "index_fill_"}
 
@@ -70,24 +65,16 @@ def _skewed_picks(tokens):
     return torch.from_numpy(np.pad(scores.argpartition(-8)[:, -8:], ((0, 0), (0, 1)), constant_values=256))
 
 
-class _Weightless(RandomCheckpoint):
-    def _read(self, name, shape, index, dtype):
-        return torch.empty(shape, dtype=dtype, device=META)[index].contiguous()
-
-
 class Counter:
     def __init__(self):
-        config = qwen_config.from_json({"text_config": shapes.SHAPES["whole"]}, None, None).text
         with mock.patch.dict("os.environ"):
             forms = Forms(bi_v100.describe())
-        model = Qwen(_Weightless([], META, torch.float16, 0, RANKS), config, BLOCK, None, forms.ops, True)
-        self.runner = Runner(model, forms, META)
-        self.runner.allocate(Capacity(BLOCK, 20_000, states=8))
+        self.runner = weightless.runner(shapes.SHAPES["whole"], forms, torch.float16, RANKS)
 
     def __call__(self, new, cached, drafts=0):
         """Of a step, with its sampling. The blocks are neighbours, as the pool hands them out."""
         counts, length = collections.Counter(host_reads=1), cached + new + drafts
-        work = Work([0] * new + [GUESS] * drafts, cached, np.arange(-(-length // BLOCK)), 1 + drafts, drafts)
+        work = Work([0] * new + [GUESS] * drafts, cached, np.arange(-(-length // weightless.BLOCK)), 1 + drafts, drafts)
         work.spares = list(range(1, 1 + drafts))
 
         def collective(tensor, *_, ranks=1):

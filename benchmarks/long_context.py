@@ -13,9 +13,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import shapes
 from benchmarks.timing import RESULTS, save
-from tests.support import tiny
+from tests.support import shapes, tiny
 from tests.support.server import serve
 from tests.support.talker import COLOURS, image_part, painted, user
 

@@ -44,7 +44,9 @@ def _every_other_token(tokens, logits):
 
 @pytest.fixture(scope="module")
 def with_and_without():
-    return start(tiny.checkpoint("vision"), max_num_seqs=2), start(tiny.checkpoint("vision"), num_speculative_tokens=0)
+    return start(tiny.checkpoint("vision"), max_num_seqs=2, runs_ahead=True), start(
+        tiny.checkpoint("vision"), num_speculative_tokens=0
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.floor
 PROMPT = tiny.words(70, 0)
 
 
-@pytest.fixture(scope="module")
-def llm():
-    return start(tiny.checkpoint("vision"))
+@pytest.fixture(scope="module", params=[False, True], ids=["in turn", "running ahead"])
+def llm(request):
+    return start(tiny.checkpoint("vision"), runs_ahead=request.param)
 
 
 def tokens_of(llm, **options):
@@ -161,4 +161,25 @@ def test_a_request_that_always_fails_fails_alone(llm):
     failed, other = llm.generate([as_prompt(tiny.words(300, 5)), as_prompt(PROMPT)], rules, use_tqdm=False)
     assert (failed.outputs[0].finish_reason, failed.outputs[0].stop_reason) == ("error", "ZeroDivisionError")
     assert [list(other.outputs[0].token_ids)] == tokens_of(llm)
+    assert_all_free(llm)
+
+
+def test_an_aborted_request_says_no_more_and_its_name_is_free_at_once(llm):
+    from vllm import SamplingParams
+
+    engine, params = llm.llm_engine, SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    for name in "ab":
+        engine.add_request(name, as_prompt(PROMPT if name == "b" else [1, 2, 3]), params)
+    engine.step(), engine.step()
+    engine.abort_request("a")
+    engine.add_request("a", as_prompt(PROMPT), params)
+    outputs = [output for _ in range(20) for output in engine.step()]
+    assert all(output.prompt_token_ids == PROMPT for output in outputs)
+    assert [list(output.outputs[0].token_ids) for output in outputs if output.finished] == tokens_of(llm) * 2
+
+    engine.add_request("c", as_prompt(PROMPT), params)
+    engine.step()
+    engine.abort_request("c")
+    while engine.has_unfinished_requests():
+        assert engine.step() == []
     assert_all_free(llm)

@@ -14,12 +14,15 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 8
 
 
-def start(folder, state_slots="", **options):
+def start(folder, state_slots="", runs_ahead=False, **options):
+    """`runs_ahead` overlaps steps as an engine with graphs does."""
     from vllm import LLM
 
     defaults = {"dtype": "float32", "max_model_len": 1024, "max_num_seqs": 8, "num_gpu_blocks_override": 256}
     with mock.patch.dict(os.environ, VLLM_GRAFT_STATE_SLOTS=str(state_slots)):
-        return LLM(folder, **defaults | {"swap_space": 0.05} | options)
+        llm = LLM(folder, **defaults | {"swap_space": 0.05} | options)
+    llm.llm_engine._runs_ahead |= runs_ahead
+    return llm
 
 
 def as_prompt(tokens, pictures=()):

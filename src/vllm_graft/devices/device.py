@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_graft.devices.tiles import Tiles
+from vllm_graft.devices.tiles import ExpertTiles, Tiles
 
 AllReduce = Callable[[torch.Tensor], object]  # sums over ranks, in place
 
@@ -30,6 +30,7 @@ class Device:
     multiprocessors: int = 1
     shared_memory: int = 48 * 1024  # bytes for one program; every CUDA device has this much
     tiles: Mapping[int, Tiles] = field(default_factory=dict)  # by the largest head size served, for 16-bit types
+    expert_tiles: ExpertTiles | None = None  # for 16-bit types
     triton_off: str | None = None  # why Triton is not tried unless the user asks
     graphs: bool | None = False  # unless the user says otherwise; None if they cannot be had
     bfloat16: bool = True

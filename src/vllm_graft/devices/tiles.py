@@ -1,4 +1,4 @@
-"""Attention tiles: a device's table, shrunk until they fit its shared memory."""
+"""Tiles: a device's table, shrunk until they fit its shared memory."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -34,6 +34,22 @@ class Tiles:
 UNTUNED = Tiles(prefill=Tile(32, 32, 4), decode=Tile(16, 32, 4, residents=2), prefix_prefill=Tile(32, 32, 4))
 
 
+@dataclass(frozen=True)
+class MatmulTile:
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+
+
+ExpertTiles = dict[float, tuple[MatmulTile, MatmulTile]]  # for gate and up, and for down; by the most rows an expert
+EXPERT_ROWS = 8, 64, float("inf")
+UNTUNED_EXPERTS: ExpertTiles = {
+    most: (MatmulTile(rows, 32, 64), MatmulTile(rows, 64, 64)) for most, rows in zip(EXPERT_ROWS, (16, 32, 64))
+}
+
+
 def padded(size: int) -> int:
     return max(_SMALLEST, 1 << (size - 1).bit_length())
 
@@ -56,6 +72,15 @@ def fitted(tiles: Tiles, device: "Device", head_size: int, itemsize: int) -> Til
         return tile
 
     return Tiles(fit(tiles.prefill), fit(tiles.decode), fit(tiles.prefix_prefill))
+
+
+def expert_tiles(device: "Device", mean_rows: float, itemsize: int) -> list[MatmulTile]:
+    table = (device.expert_tiles if itemsize == 2 else None) or UNTUNED_EXPERTS
+    tiles = []
+    for tile, matrices in zip(table[min(most for most in table if most >= mean_rows)], (2, 1)):
+        stage = (tile.rows + matrices * tile.columns) * tile.depth * itemsize
+        tiles.append(replace(tile, stages=max(1, min(tile.stages, device.shared_memory // stage))))
+    return tiles
 
 
 def _halved(tile: Tile) -> Tile:

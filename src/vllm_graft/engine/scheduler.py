@@ -44,6 +44,10 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
+    @property
+    def only_decodes(self) -> bool:
+        return not self.waiting and all(sequence.remaining == 1 for sequence in self.running)
+
     def schedule(self) -> Step | None:
         """The next step, which must be followed by `succeeded` or `failed`. None if nothing is left."""
         counts = self._suspect() or self._batch()

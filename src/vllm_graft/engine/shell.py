@@ -28,6 +28,7 @@ from vllm_graft.engine.executors import first_rank, watch_ranks
 from vllm_graft.engine.guide import Vocabulary, extras_of, grammar_of
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.request import Choice, FailedOutput, Request
+from vllm_graft.engine.runner import Output
 from vllm_graft.engine.sampler import Sampled, sample_step
 from vllm_graft.engine.scheduler import Scheduler, Step
 from vllm_graft.engine.sequence import Sequence
@@ -68,7 +69,7 @@ class Engine(LLMEngine):
         self.model_executor = executor_class(**configs)
         watch_ranks(self.model_executor)
         self._initialize_kv_caches()
-        worker = first_rank(self.model_executor)
+        self._worker = worker = first_rank(self.model_executor)
         self._admission = Admission(self.model_config, self._text, worker.runner.model.vision is not None)
         capacity = worker.capacity
         tokens = [count * capacity.block_size for count in (capacity.blocks, capacity.host_blocks)]
@@ -83,6 +84,8 @@ class Engine(LLMEngine):
         logger.info("Drafts: %s", f"up to {limits.most_drafts} a step, from {sources}" if limits.most_drafts else "off")
         self._requests: dict[str, Request] = {}
         self._choices: dict[Sequence, Choice] = {}
+        self._runs_ahead = worker.graphs and self.parallel_config.world_size == 1
+        self._ahead: tuple[Step, Output | str] | None = None
         self._arrivals = itertools.count()
         self._tally, self.log_stats = Tally(self.scheduler), log_stats
         self.stat_loggers = (stat_loggers or self._stat_loggers()) if log_stats else {}
@@ -123,46 +126,71 @@ class Engine(LLMEngine):
         for name in [request_id] if isinstance(request_id, str) else request_id:
             if request := self._requests.pop(name, None):
                 for choice in request.choices:
-                    self._retire(choice)
+                    if not (self._ahead and choice.sequence in self._ahead[0].sequences):  # else once that step is over
+                        self._retire(choice)
         self._rest_if_idle()
 
     def step(self) -> list[RequestOutput]:
-        step = self.scheduler.schedule()
-        outputs = self._run(step) if step else []
+        """With graphs, the next decode is under way before this one's outputs are made and sent."""
+        advanced: list[Request] = []
+        failed: list[RequestOutput] = []
+        if self._ahead:
+            (step, output), self._ahead = self._ahead, None
+            results = output if isinstance(output, str) else self._worker.finish(partial(self._sample, step, output))
+            advanced, failed = self._settle(step, results)
+        elif next_step := self._schedule():
+            results = self.model_executor.execute_model((next_step.plan, partial(self._sample, next_step)))
+            advanced, failed = self._settle(next_step, results)
+        if self._runs_ahead and self.scheduler.only_decodes and (next_step := self._schedule()):
+            self._ahead = next_step, self.model_executor.execute_model((next_step.plan, lambda output: output))
         self._rest_if_idle()
         self.do_log_stats()
-        return outputs
+        return [*failed, *filter(None, (request.report() for request in advanced))]
 
-    def _run(self, step: Step) -> list[RequestOutput]:
-        choices, now = [self._choices[sequence] for sequence in step.sequences], time.time()
-        for metrics in (choice.request.metrics for choice in choices):
+    def _schedule(self) -> Step | None:
+        step, now = self.scheduler.schedule(), time.time()
+        for metrics in (self._choices[sequence].request.metrics for sequence in step.sequences) if step else ():
             if metrics.first_scheduled_time is None:
                 metrics.first_scheduled_time, metrics.time_in_queue = now, now - metrics.arrival_time
-        sample = partial(sample_step, work=step.plan.work, rules=[choice.sampling for choice in choices])
-        results = self.model_executor.execute_model((step.plan, sample))
-        if isinstance(results, str):
-            return self._recover(step, results)
+        return step
 
-        now, advanced, failed = time.time(), {}, {}
-        for choice, tokens in zip(choices, results):
-            name, before = choice.request.request_id, len(choice.pieces)
-            try:
-                self._take(choice, tokens, now)
-            except Exception as error:
-                logger.exception("The output of request %s failed", name)
-                failed[name] = FailedOutput(name, type(error).__name__)
-            if len(choice.pieces) > before:
-                advanced[name] = choice.request
-        self.scheduler.succeeded(step)
+    def _sample(self, step: Step, output: Output) -> list[Iterator[Sampled]] | str:
+        return sample_step(output, step.plan.work, [self._choices[sequence].sampling for sequence in step.sequences])
+
+    def _settle(self, step: Step, results: list[Iterator[Sampled]] | str) -> tuple[list[Request], list[RequestOutput]]:
+        """Returns the requests that have news, and the outputs of those that failed."""
+        choices, now = [self._choices[sequence] for sequence in step.sequences], time.time()
+        advanced: dict[Request, None] = {}
+        causes: dict[Request, str] = {}
+        if isinstance(results, str):
+            causes = {self._choices[sequence].request: results for sequence in self.scheduler.failed(step)}
+            outcome = f"giving up on {next(iter(causes)).request_id}" if causes else "retrying its requests"
+            logger.warning("A step failed (%s): %s", results, outcome)
+        else:
+            for choice, tokens in zip(choices, results):
+                before = len(choice.pieces)
+                try:
+                    self._take(choice, tokens, now)
+                except Exception as error:
+                    logger.exception("The output of request %s failed", choice.request.request_id)
+                    causes[choice.request] = type(error).__name__
+                if len(choice.pieces) > before:
+                    advanced[choice.request] = None
+            self.scheduler.succeeded(step)
+
+        failed = [FailedOutput(request.request_id, cause) for request, cause in causes.items() if self._wanted(request)]
+        self.abort_request([output.request_id for output in failed])
         for choice in choices:
-            if choice.finish_reason:
+            if choice.finish_reason or not self._wanted(choice.request):
                 self._retire(choice)
-        self.abort_request(failed)
-        healthy = [request for name, request in advanced.items() if name not in failed]
+        healthy = list(filter(self._wanted, advanced))
         for request in healthy:
             if request.finished:
                 self._tally.finish(self._requests.pop(request.request_id), now)
-        return [*failed.values(), *filter(None, (request.report() for request in healthy))]
+        return healthy, list(failed)
+
+    def _wanted(self, request: Request) -> bool:
+        return self._requests.get(request.request_id) is request
 
     @devices.inferring
     def _take(self, choice: Choice, tokens: Iterator[Sampled], now: float) -> None:
@@ -172,14 +200,6 @@ class Engine(LLMEngine):
                 self._tally.token(choice, now)
             if choice.finish_reason:
                 return
-
-    def _recover(self, step: Step, cause: str) -> list[RequestOutput]:
-        failed = [self._choices[sequence].request.request_id for sequence in self.scheduler.failed(step)]
-        logger.warning(
-            "A step failed (%s): %s", cause, f"giving up on {failed[0]}" if failed else "retrying its requests"
-        )
-        self.abort_request(failed)
-        return [FailedOutput(request_id, cause) for request_id in failed]
 
     def _retire(self, choice: Choice) -> None:
         if self._choices.pop(choice.sequence, None):
@@ -201,7 +221,7 @@ class Engine(LLMEngine):
         return len(self._requests)
 
     def has_unfinished_requests(self, *_: int) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._ahead)
 
     has_unfinished_requests_for_virtual_engine = has_unfinished_requests
 

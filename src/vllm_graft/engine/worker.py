@@ -93,15 +93,20 @@ class Worker:
 
     def load_model(self) -> None:
         kind = devices.describe(self.device.type)
-        offered, forms = kind.vendor_ops(), Forms(kind)
+        forms = Forms(kind)
+        offered = {} if forms.triton else kind.vendor_ops()
         forms.ops, refused = checked(offered, self.device, self.model_config.dtype)
+        if forms.triton:
+            from vllm_graft.kernels.fused import fused_ops
+
+            forms.ops = fused_ops(kind)
         for name in offered if self.rank == 0 else ():
             logger.info(
                 "The vendor's op %s %s",
                 name,
                 f"is not used: {refused[name]}" if name in refused else "passed its check",
             )
-        self.runner = Runner(load_model(self.configs, self.device, forms.ops), forms, self.device)
+        self.runner = Runner(load_model(self.configs, self.device, forms.ops, forms.triton), forms, self.device)
         forms.time_precisions(self.runner.model.attention[0], self.device)
         self.graphs = self.device.type == "cuda" and self.runner.forms.triton and not self.model_config.enforce_eager
         if self.rank == 0:
@@ -190,17 +195,25 @@ class Worker:
             logger.critical("Rank %d stops", self.rank, exc_info=True)
             os._exit(1)
 
+    @devices.inferring
+    def finish(self, rest: Callable[[], T]) -> T | str:
+        """Runs what was left of the only rank's step."""
+        return self._guarded(rest, list)
+
     def _attempt(self, plan: Plan, use: Callable[[Any], T]) -> T | str:
         self.ranks.begin_step()
+        return self._guarded(lambda: use(self.runner.run(plan)), lambda: self._collectives_of(plan))
+
+    def _guarded(self, run: Callable[[], T], collectives: Callable[[], list[Shape]]) -> T | str:
         try:
-            return use(self.runner.run(plan))
+            return run()
         except FatalError:
             raise
         except Exception as error:
             logger.exception("A step failed on rank %d", self.rank)
             cause = "out of memory" if isinstance(error, torch.cuda.OutOfMemoryError) else type(error).__name__
         # Out here, the exception no longer keeps the step's tensors alive.
-        self.ranks.finish_failed_step(self._collectives_of(plan) if self.ranks.count > 1 else [])
+        self.ranks.finish_failed_step(collectives() if self.ranks.count > 1 else [])
         return cause
 
     def _collectives_of(self, plan: Plan) -> list[Shape]:

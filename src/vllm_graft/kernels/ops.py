@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from vllm_graft.kernels import pointwise
 from vllm_graft.kernels.delta.recurrence import Recurrence
-from vllm_graft.kernels.experts import Mixture
+from vllm_graft.kernels.experts import Mixture, routed_experts
 
 Tensor = torch.Tensor
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -22,6 +22,7 @@ class Ops:
     normed: Callable[[Tensor, float], Tensor] = pointwise.normed
     sigmoid_gate_: Callable[[Tensor, Tensor], Tensor] = pointwise.sigmoid_gate_
     turn_and_store_: Callable[..., None] = pointwise.turn_and_store_
+    routed_experts: Callable[..., Tensor] = routed_experts
     # These are made once a step.
     residual: Callable[..., Any] = pointwise.Residual
     mixture: Callable[..., Any] = Mixture

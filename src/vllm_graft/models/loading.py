@@ -18,7 +18,7 @@ from vllm_graft.models.qwen_config import is_qwen3_5
 from vllm_graft.models.zoo import ZooModel
 
 
-def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model:
+def load_model(configs: dict[str, Any], device: torch.device, ops: Ops, fused: bool) -> Model:
     model, parallel, block_size = (
         configs["model_config"],
         configs["parallel_config"],
@@ -26,7 +26,12 @@ def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model
     )
     if not is_qwen3_5(model.hf_config):
         names = [f"{name}_config" for name in ("model", "load", "device", "parallel", "scheduler", "lora", "cache")]
-        return ZooModel(get_model(**{name: configs[name] for name in names}), block_size)
+        module = get_model(**{name: configs[name] for name in names})
+        if fused:
+            from vllm_graft.models.zoo_ops import fuse
+
+            fuse(module, ops)
+        return ZooModel(module, block_size)
 
     place = device, model.dtype, parallel.rank, parallel.world_size
     if configs["load_config"].load_format == LoadFormat.DUMMY:

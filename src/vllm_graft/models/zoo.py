@@ -52,4 +52,4 @@ def fused_moe(
     else:
         shares, chosen = router_logits.softmax(-1, dtype=torch.float32).topk(top_k)
         shares = shares / shares.sum(-1, keepdim=True) if renormalize else shares
-    return routed_experts(x, chosen, shares, layer.w13_weight, layer.w2_weight)
+    return getattr(layer, "routed_experts", routed_experts)(x, chosen, shares, layer.w13_weight, layer.w2_weight)

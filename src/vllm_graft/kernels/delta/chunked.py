@@ -19,13 +19,13 @@ _HEAD_CHUNKS = 1152  # worked on at a time; each takes about 0.7 MiB at size 128
 class Cuts:
     """Runs cut into chunks, anew after each snapshot."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[Run], size: int = CHUNK) -> None:
         chunks: list[tuple[int, int, int]] = []
         saves, row = [], 0
         for number, run in enumerate(runs):
             done = 0
             for end, slot in [*run.snapshots, (run.tokens, run.slot)]:
-                chunks += [(row + start, min(CHUNK, end - start), number) for start in range(done, end, CHUNK)]
+                chunks += [(row + start, min(size, end - start), number) for start in range(done, end, size)]
                 saves.append((len(chunks) - 1, slot, row + end, number))
                 done = end
             row += run.tokens

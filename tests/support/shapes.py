@@ -1,6 +1,8 @@
 """Model folders with real shapes and no weights, for `--load-format dummy`."""
 
+import itertools
 import json
+import string
 from pathlib import Path
 
 from tests.support import tiny
@@ -28,7 +30,6 @@ _TOWER = {
     "hidden_size": 1152,
     "num_heads": 16,
     "intermediate_size": 4304,
-    "out_hidden_size": 2048,
     "num_position_embeddings": 2304,
     "patch_size": 16,
     "temporal_patch_size": 2,
@@ -38,12 +39,26 @@ _SHARED_OUT = ["vocab_size", "num_attention_heads", "linear_num_key_heads", "lin
 _SHARED_OUT += ["moe_intermediate_size", "shared_expert_intermediate_size"]
 # "rank" has the text shapes of one of four ranks, but the whole vision tower.
 SHAPES = {"whole": _TEXT, "rank": _TEXT | {name: _TEXT[name] // 4 for name in _SHARED_OUT} | {"num_key_value_heads": 1}}
+SHAPES["27b"] = {name: value for name, value in _TEXT.items() if "expert" not in name and "moe" not in name} | {
+    "hidden_size": 5120,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+    "intermediate_size": 17_408,
+}
 
 
-def write_config(shape, folder):
-    """Qwen3.6-35B-A3B, with a tokenizer that has one token for each byte."""
-    tiny.tokenizer().save_pretrained(folder)
+def write_config(shape, folder, whole_vocabulary=False):
+    """The tokenizer has one token for each byte or, with `whole_vocabulary`, runs of letters for the other rows."""
+    words = (word for size in (2, 3, 4) for word in map("".join, itertools.product(string.ascii_letters, repeat=size)))
+    spare = SHAPES[shape]["vocab_size"] - len(tiny.tokenizer()) if whole_vocabulary else 0
+    tiny.tokenizer([(word[:-1], word[-1]) for word in itertools.islice(words, spare)]).save_pretrained(folder)
     config = {"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]}
-    config |= {"text_config": SHAPES[shape], "vision_config": _TOWER, "image_token_id": tiny.IMAGE}
+    config |= {
+        "text_config": SHAPES[shape],
+        "vision_config": _TOWER | {"out_hidden_size": SHAPES[shape]["hidden_size"]},
+        "image_token_id": tiny.IMAGE,
+    }
     (Path(folder) / "config.json").write_text(json.dumps(config))
     return str(folder)

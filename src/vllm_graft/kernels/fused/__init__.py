@@ -1,0 +1,27 @@
+"""The model's ops in Triton. None reads from the device, so a CUDA graph can hold any of them.
+
+No kernel is specialised on a number of tokens: once each class of tile has run, nothing more compiles.
+"""
+
+import functools
+
+from vllm_graft.devices import Device
+from vllm_graft.kernels.delta.recurrence import Recurrence
+from vllm_graft.kernels.fused import delta, experts, matvec, rowwise
+from vllm_graft.kernels.ops import Ops
+
+
+def fused_ops(device: Device) -> Ops:
+    routed = functools.partial(experts.routed_experts, device=device)
+    chunked = functools.partial(delta.Chunked, shared_memory=device.shared_memory)
+    return Ops(
+        linear=matvec.linear,
+        gated=rowwise.gated,
+        normed=rowwise.normed,
+        sigmoid_gate_=rowwise.sigmoid_gate_,
+        turn_and_store_=rowwise.turn_and_store_,
+        routed_experts=routed,
+        residual=rowwise.Residual,
+        mixture=lambda linear, _: functools.partial(experts.mixed, linear=linear, routed=routed),
+        recurrence=functools.partial(Recurrence, stepped=delta.Stepped, chunked=chunked),
+    )

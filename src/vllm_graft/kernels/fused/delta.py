@@ -1,0 +1,104 @@
+"""The delta rule in Triton: one launch a layer for a decode, and five for prompts.
+
+Several programs read each history, so a launch of its own overwrites them afterwards: in a decode, all layers' at once.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+
+from vllm_graft.devices.tiles import padded
+from vllm_graft.kernels.delta.chunked import CHUNK, Cuts
+from vllm_graft.kernels.delta.spec import Caches, Layers, Run, Tensor, Walk
+from vllm_graft.kernels.fused import delta_kernels as kernels
+from vllm_graft.kernels.upload import Upload
+
+_PART = 32  # columns of a state that one program carries
+
+
+class _Form:
+    paths: Tensor
+    saves: Tensor
+
+    def __init__(self, layers: Layers, caches: Caches) -> None:
+        self.layers, self.caches = layers, caches
+        self.rows = layers.width, layers.channels, layers.conv_width
+        self.back = triton.next_power_of_2(layers.conv_width)
+        self.heads = (
+            layers.heads,
+            layers.key_size,
+            layers.value_size,
+            padded(layers.key_size),
+            padded(layers.value_size),
+        )
+
+    def _small_weights(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self.layers.taps[layer], self.layers.bias[layer], self.layers.rates[layer]
+
+    def _save_histories(self, projected: Tensor, histories: Tensor) -> None:
+        """Both have the layers as their first dimension."""
+        grid = triton.cdiv(self.layers.channels, 512), len(self.paths), len(projected)
+        sizes = projected.shape[1], histories.shape[1], *self.rows, self.back, 512
+        kernels.save_histories[grid](projected, histories, self.paths, self.saves, *sizes)
+
+
+class Stepped(_Form):
+    def __init__(self, walks: Sequence[Walk], layers: Layers, caches: Caches, upload: Upload) -> None:
+        super().__init__(layers, caches)
+        count = len(walks[0].targets)
+        self.paths, self.saves = upload(
+            [(n * count, walk.source, n * count, (n + 1) * count, 0) for n, walk in enumerate(walks)],
+            [(done, slot, 0) for walk in walks for done, slot in enumerate(walk.targets, 1)],
+        )
+        self.seen: dict[int, Tensor] = {}
+
+    def __call__(self, layer: int, projected: Tensor, out: Tensor) -> None:
+        layers, (histories, states) = self.layers, self.caches
+        kernels.step[len(self.paths), layers.heads](
+            projected, out, histories[layer], states[layer], *self._small_weights(layer), self.paths, self.saves,
+            layers.read_out_eps, *self.rows, layers.key_heads, *self.heads, self.back, num_warps=8, num_stages=1,
+        )  # fmt: skip
+        self.seen[layer] = projected
+        if layer == layers.count - 1:
+            self._save_histories(torch.stack([self.seen.pop(each) for each in range(layers.count)]), histories)
+
+
+class Chunked(_Form):
+    def __init__(self, runs: Sequence[Run], layers: Layers, caches: Caches, upload: Upload, shared_memory: int) -> None:
+        super().__init__(layers, caches)
+        *_, keys, values = self.heads
+        itemsize = caches.histories.itemsize
+        self.chunk = CHUNK * 2 // itemsize
+        self.row_size, self.part = 3 * keys + values + self.chunk, min(_PART, values)
+        self.stages = max(1, min(2, shared_memory // (self.chunk * self.row_size * itemsize)))
+
+        cuts, numbers = Cuts(runs, self.chunk), np.arange(len(runs) + 1)
+        first_chunks, first_saves = cuts.runs.searchsorted(numbers[:-1]), cuts.saved_runs.searchsorted(numbers)
+        first_rows = cuts.first_rows[first_chunks]
+        self.paths, self.saves, self.chunks = upload(
+            np.stack([first_rows, cuts.slots, first_saves[:-1], first_saves[1:], first_chunks], 1),
+            np.stack([cuts.saved_ends - first_rows[cuts.saved_runs], cuts.saved_slots, cuts.saved_chunks + 1], 1),
+            np.stack([cuts.runs, cuts.first_rows - first_rows[cuts.runs], cuts.lengths], 1),
+        )
+
+    def __call__(self, layer: int, projected: Tensor, out: Tensor) -> None:
+        layers, (histories, states), (heads, _, value, _, values) = self.layers, self.caches, self.heads
+        prepared = projected.new_empty((len(projected), heads, self.row_size))
+        read = projected.new_empty((len(projected), heads, values), dtype=torch.float32)
+        decays = read.new_empty(len(self.chunks) * heads)
+        mixed, (taps, bias, rates) = projected.new_empty((len(projected), layers.channels)), self._small_weights(layer)
+        tables, sizes = (self.paths, self.chunks), (layers.key_heads, *self.heads, self.chunk)
+        pieces = len(self.chunks) * self.chunk // 16 * (2 * layers.key_heads + heads)
+        kernels.convolve[(pieces,)](projected, histories[layer], taps, *tables, mixed, *self.rows, *sizes)
+        kernels.prepare[(len(decays),)](
+            projected, mixed, bias, rates, *tables, prepared, decays, *self.rows[:2], *sizes, projected.itemsize == 2
+        )
+        kernels.scan[values // self.part, heads, len(self.paths)](
+            prepared, decays, read, states[layer], self.paths, self.saves, *self.heads, self.chunk, self.part,
+            num_stages=self.stages,
+        )  # fmt: skip
+        shape = *self.rows[:2], heads, value, values, 8
+        kernels.finish[len(projected), triton.cdiv(heads, 8)](read, projected, out, layers.read_out_eps, *shape)
+        self._save_histories(projected[None], histories[layer, None])

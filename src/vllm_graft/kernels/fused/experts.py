@@ -1,0 +1,124 @@
+"""Routing, and experts as grouped matmuls that read weights and rows in place. `kernels/experts.py` has the shapes.
+
+A pair is one pick of one token. Each expert lists its pairs, and a program finds its tile of them from the lists'
+lengths. The grid covers the worst routing; programs past the last tile do nothing.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_graft.devices import Device
+from vllm_graft.devices.tiles import MatmulTile, expert_tiles, padded
+from vllm_graft.kernels.experts import Experts
+from vllm_graft.kernels.fused.language import T, put, silu, wide
+from vllm_graft.kernels.fused.matvec import one_tokens_experts
+
+Tensor = torch.Tensor
+
+
+@triton.jit
+def _route(
+    scores: T, chosen: T, shares: T, STRIDE: tl.constexpr, ROUTED: tl.constexpr, PICKS: tl.constexpr,
+    SHARED: tl.constexpr, EXPERTS: tl.constexpr, PLACES: tl.constexpr,
+) -> None:  # fmt: skip
+    token, experts, places = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, PLACES)
+    left = wide(scores + token * STRIDE + experts, experts < ROUTED)
+    # Whatever the scores are, NaN too, the picks must be experts that exist, each once.
+    left = tl.where(experts < ROUTED, tl.where(left > -1e38, left, -1e38), float("-inf"))
+    numbers, best = places - PICKS + ROUTED, tl.full((PLACES,), float("-inf"), tl.float32)
+    for pick in tl.static_range(PICKS):
+        score, expert = tl.max(left, 0, return_indices=True)
+        numbers, best = tl.where(places == pick, expert, numbers), tl.where(places == pick, score, best)
+        left = tl.where(experts == expert, float("-inf"), left)
+    weights = tl.exp(best - tl.max(best, 0))
+    shared = tl.sigmoid(tl.load(scores + token * STRIDE + ROUTED).to(tl.float32))
+    at, inside = token * (PICKS + SHARED) + places, places < PICKS + SHARED
+    put(chosen + at, numbers, inside)
+    put(shares + at, tl.where(places < PICKS, weights / tl.sum(weights, 0), shared), inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _list_pairs(chosen: T, lists: T, counts: T, tokens: T, PICKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    expert, count = tl.program_id(0), 0
+    for first in range(0, tokens * PICKS, BLOCK):
+        pairs = first + tl.arange(0, BLOCK)
+        own = (tl.load(chosen + pairs, pairs < tokens * PICKS, -1) == expert).to(tl.int32)
+        tl.store(lists + expert * tokens + count + tl.cumsum(own, 0) - 1, pairs, own > 0)
+        count += tl.sum(own, 0)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    x: T, weights: T, out: T, lists: T, counts: T, tokens: T, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row of `out` for each pair. Neighbouring programs share their rows of `x`."""
+    tile, part = tl.program_id(0) // tl.cdiv(COUNT, COLUMNS), tl.program_id(0) % tl.cdiv(COUNT, COLUMNS)
+    experts = tl.arange(0, PADDED)
+    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32), 0)
+    if expert < EXPERTS:
+        places = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+        used = (places < tl.load(counts + expert))[:, None]
+        pairs = tl.load(lists + expert * tokens + places[:, None], used, 0).to(tl.int64)
+        columns, depth = part * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
+        rows = x + pairs // PAIRS_A_ROW * SIZE + depth[None, :]
+        weight = weights + expert.to(tl.int64) * ((1 + GATED) * COUNT * SIZE) + columns % COUNT * SIZE + depth[:, None]
+        total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+        for first in range(0, SIZE, DEPTH):
+            inside = depth < (DEPTH if SIZE % DEPTH == 0 else SIZE - first)
+            some = tl.load(rows + first, used & inside[None, :], 0.0)
+            total = tl.dot(some, tl.load(weight + first, inside[:, None], 0.0), total, allow_tf32=False)
+            if GATED:
+                up = tl.dot(some, tl.load(weight + COUNT * SIZE + first, inside[:, None], 0.0), up, allow_tf32=False)
+        if GATED:
+            total = silu(total) * up
+        put(out + pairs * COUNT + columns, total, used & (columns < COUNT))
+
+
+@triton.jit
+def _combine(results: T, shares: T, out: T, PICKS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for pick in tl.static_range(PICKS):
+        pair = token * PICKS + pick
+        total += wide(results + pair * SIZE + columns, columns < SIZE) * tl.load(shares + pair)
+    put(out + token * SIZE + columns, total, columns < SIZE)
+
+
+def mixed(x: Tensor, experts: Experts, linear: Callable[..., Tensor], routed: Callable[..., Tensor]) -> Tensor:
+    scores, places = linear(x, experts.router), experts.picks + experts.shared
+    chosen, shares = (x.new_empty((len(x), places), dtype=dtype) for dtype in (torch.int32, torch.float32))
+    shape = scores.shape[1], experts.routed, experts.picks, experts.shared, padded(experts.routed), padded(places)
+    _route[(len(x),)](scores, chosen, shares, *shape, num_warps=1)
+    return routed(x, chosen, shares, experts.gate_up, experts.down)
+
+
+def routed_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, device: Device) -> Tensor:
+    (tokens, picks), (experts, hidden, width) = chosen.shape, down.shape
+    x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
+    if tokens == 1:
+        return one_tokens_experts(x, chosen, shares, gate_up, down)
+    first, second = expert_tiles(device, tokens * picks / experts, x.itemsize)
+    lists, counts = (x.new_empty(size, dtype=torch.int32) for size in (experts * tokens, experts))
+    _list_pairs[(experts,)](chosen, lists, counts, tokens, picks, 16 * first.rows)
+
+    def multiply(rows: Tensor, weights: Tensor, count: int, gated: bool, tile: MatmulTile) -> Tensor:
+        out, pairs = x.new_empty((tokens * picks, count)), tokens * picks
+        programs = min(pairs, pairs // tile.rows + experts) * triton.cdiv(count, tile.columns)
+        _multiply[(programs,)](
+            rows, weights, out, lists, counts, tokens, experts, padded(experts), pairs // len(rows), count,
+            rows.shape[1], gated, tile.rows, tile.columns, min(tile.depth, padded(rows.shape[1])),
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        return out
+
+    results, out = multiply(multiply(x, gate_up, width, True, first), down, hidden, False, second), torch.empty_like(x)
+    _combine[tokens, triton.cdiv(hidden, 1024)](results, shares, out, picks, hidden, 1024)
+    return out
