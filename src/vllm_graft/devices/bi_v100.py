@@ -57,8 +57,8 @@ def _vendor_ops() -> dict[str, Any]:
     """Only those that others have seen work on the card."""
     from ixformer import functions
 
-    def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         # The vendor's vLLM itself avoids this op for some full chunks.
-        return functions.linear(x, weight) if len(x) < 8192 else x @ weight.T
+        return (functions if len(x) < 8192 else torch.nn.functional).linear(x, weight, bias)
 
     return {"linear": linear, "gated": lambda x: functions.silu_and_mul(x.contiguous())}

@@ -12,4 +12,5 @@ def describe() -> Device:
         collectives="gloo",
         one_pass_keys=1024,  # `torch_decode` in benchmarks/results/attention-cpu.json
         triton_off="it does not compile for a CPU",
+        packs_weights=True,
     )

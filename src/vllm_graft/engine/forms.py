@@ -1,4 +1,4 @@
-"""Chooses the forms of attention, once, from the device and from what the patches have put into vLLM.
+"""Chooses the forms of the kernels, once, from the device and from what the patches have put into vLLM.
 
 Four patches are the way in: `enable_triton` decides `HAS_TRITON`, and `tune_tiles`, `pregathered_attention` and
 `partitioned_decode` each give vLLM's `PagedAttention` one attribute. Leaving one out leaves its feature out.
@@ -16,10 +16,11 @@ from vllm_graft import settings
 from vllm_graft.devices import Device, tiles, triton_probe
 from vllm_graft.devices.timing import wall_ms
 from vllm_graft.engine.drafter import MOST_DRAFTS
+from vllm_graft.kernels import packed
 from vllm_graft.kernels.attention.problem import Problem
 from vllm_graft.kernels.attention.reference import Reference
 from vllm_graft.kernels.attention.spec import Form, Span, Spec
-from vllm_graft.kernels.ops import Ops
+from vllm_graft.kernels.ops import Ops, checked
 from vllm_graft.kernels.upload import FixedUpload, Upload
 
 
@@ -31,6 +32,21 @@ class Forms:
         self._decode = getattr(PagedAttention, "decode_form", None)
         untuned = functools.partial(tiles.fitted, tiles.UNTUNED)
         self._tiles = functools.cache(functools.partial(getattr(PagedAttention, "tiles", untuned), device))
+
+    def choose_ops(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+        """Returns what became of each op that a vendor's library offers."""
+        if self.triton:
+            from vllm_graft.kernels.fused import fused_ops
+
+            self.ops = fused_ops(self.device)
+        elif self.device.packs_weights:
+            self.ops = Ops(pack=packed.pack, linear=packed.linear)
+        else:
+            self.ops, refused = checked(offered := self.device.vendor_ops(), device, dtype)
+            return {
+                name: f"is not used: {refused[name]}" if name in refused else "passed its check" for name in offered
+            }
+        return {}
 
     def describe(self, spec: Spec) -> str:
         if self.triton:

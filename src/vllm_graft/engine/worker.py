@@ -24,7 +24,6 @@ from vllm_graft.engine.prefix_cache import Capacity
 from vllm_graft.engine.ranks import FatalError, Ranks, Shape
 from vllm_graft.engine.runner import Output, Runner
 from vllm_graft.errors import GraftError
-from vllm_graft.kernels.ops import checked
 from vllm_graft.models.loading import load_model
 
 logger = init_logger("vllm.graft")
@@ -94,18 +93,9 @@ class Worker:
     def load_model(self) -> None:
         kind = devices.describe(self.device.type)
         forms = Forms(kind)
-        offered = {} if forms.triton else kind.vendor_ops()
-        forms.ops, refused = checked(offered, self.device, self.model_config.dtype)
-        if forms.triton:
-            from vllm_graft.kernels.fused import fused_ops
-
-            forms.ops = fused_ops(kind)
-        for name in offered if self.rank == 0 else ():
-            logger.info(
-                "The vendor's op %s %s",
-                name,
-                f"is not used: {refused[name]}" if name in refused else "passed its check",
-            )
+        for name, verdict in forms.choose_ops(self.device, self.model_config.dtype).items():
+            if self.rank == 0:
+                logger.info("The vendor's op %s %s", name, verdict)
         self.runner = Runner(load_model(self.configs, self.device, forms.ops, forms.triton), forms, self.device)
         forms.time_precisions(self.runner.model.attention[0], self.device)
         self.graphs = self.device.type == "cuda" and self.runner.forms.triton and not self.model_config.enforce_eager

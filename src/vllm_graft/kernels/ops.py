@@ -17,7 +17,8 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 @dataclass(frozen=True)
 class Ops:
-    linear: Callable[[Tensor, Tensor], Tensor] = F.linear
+    pack: Callable[[Tensor], Tensor] = Tensor.contiguous  # a weight, into the layout that `linear` reads fastest
+    linear: Callable[..., Tensor] = F.linear
     gated: Callable[[Tensor], Tensor] = pointwise.gated
     normed: Callable[[Tensor, float], Tensor] = pointwise.normed
     sigmoid_gate_: Callable[[Tensor, Tensor], Tensor] = pointwise.sigmoid_gate_

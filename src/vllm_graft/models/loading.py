@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader.loader import DefaultModelLoader
 
 from vllm_graft.errors import UnsupportedError
 from vllm_graft.kernels.ops import Ops
-from vllm_graft.models import qwen_vision
+from vllm_graft.models import qwen_vision, zoo_ops
 from vllm_graft.models.checkpoint import Checkpoint, RandomCheckpoint
 from vllm_graft.models.images import ImageRules
 from vllm_graft.models.interface import Model
@@ -27,10 +27,7 @@ def load_model(configs: dict[str, Any], device: torch.device, ops: Ops, fused: b
     if not is_qwen3_5(model.hf_config):
         names = [f"{name}_config" for name in ("model", "load", "device", "parallel", "scheduler", "lora", "cache")]
         module = get_model(**{name: configs[name] for name in names})
-        if fused:
-            from vllm_graft.models.zoo_ops import fuse
-
-            fuse(module, ops)
+        zoo_ops.install(module, ops, fused)
         return ZooModel(module, block_size)
 
     place = device, model.dtype, parallel.rank, parallel.world_size

@@ -23,7 +23,7 @@ class Qwen:
         self.words = Words(weights, f"{name}.embed_tokens.weight", config, ops)
         self.norm = norm_weight(weights, f"{name}.norm", config.hidden_size)
         self.layers = [
-            Layer(weights, f"{name}.layers.{index}", config, kind, kinds[:index].count(kind), block_size)
+            Layer(weights, f"{name}.layers.{index}", config, kind, kinds[:index].count(kind), block_size, ops)
             for index, kind in enumerate(tqdm(kinds, "Loading layers", disable=weights.rank > 0))
         ]
 

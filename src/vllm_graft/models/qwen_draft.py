@@ -23,7 +23,7 @@ class DraftHead:
         size, self.eps, self.words, self.model_norm = config.hidden_size, config.rms_norm_eps, words, model_norm
         norms = [norm_weight(weights, f"mtp.pre_fc_norm_{part}", size) for part in ("embedding", "hidden")]
         self.join = weights.read("mtp.fc.weight", (size, 2 * size)).mul_(torch.cat(norms))
-        self.layer = Layer(weights, "mtp.layers.0", config, "full_attention", number, block_size)
+        self.layer = Layer(weights, "mtp.layers.0", config, "full_attention", number, block_size, words.ops)
         self.norm = norm_weight(weights, "mtp.norm", size)
         assert isinstance(self.layer.mixer, GatedAttention)
         self.attention = self.layer.mixer

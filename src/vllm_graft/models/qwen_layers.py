@@ -37,7 +37,9 @@ def norm_weight(weights: Checkpoint, name: str, size: int) -> Tensor:
 
 
 class Layer:
-    def __init__(self, weights: Checkpoint, name: str, config: Text, kind: str, number: int, block_size: int) -> None:
+    def __init__(
+        self, weights: Checkpoint, name: str, config: Text, kind: str, number: int, block_size: int, ops: Ops
+    ) -> None:
         """`number` counts the layers of its kind."""
         first, second = (norm_weight(weights, f"{name}.{part}_layernorm", config.hidden_size) for part in _NORMS)
         self.mixer: GatedAttention | GatedDeltaNet
@@ -45,8 +47,8 @@ class Layer:
             self.mixer = GatedAttention(weights, f"{name}.self_attn", config, number, block_size)
         else:
             self.mixer = GatedDeltaNet(weights, f"{name}.linear_attn", config, number)
-        self.mixer.projection.mul_(first)
-        self.mlp = (SparseMlp if config.num_experts else DenseMlp)(weights, f"{name}.mlp", config, second)
+        self.mixer.projection, self.mixer.output = map(ops.pack, (self.mixer.projection.mul_(first), self.mixer.output))
+        self.mlp = (SparseMlp if config.num_experts else DenseMlp)(weights, f"{name}.mlp", config, second, ops)
 
     def __call__(self, x: Tensor, stream: Any, step: Step) -> Tensor:
         """`x` and the result are the residual stream, normed."""
@@ -131,16 +133,16 @@ def _read_mlp(weights: Checkpoint, name: str, hidden: int, width: int) -> tuple[
 
 
 class DenseMlp:
-    def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor) -> None:
-        self.gate_up, self.down = _read_mlp(weights, name, config.hidden_size, config.intermediate_size)
-        self.gate_up.mul_(norm)
+    def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor, ops: Ops) -> None:
+        gate_up, down = _read_mlp(weights, name, config.hidden_size, config.intermediate_size)
+        self.gate_up, self.down = ops.pack(gate_up.mul_(norm)), ops.pack(down)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         return step.ops.linear(step.ops.gated(step.ops.linear(x, self.gate_up)), self.down)
 
 
 class SparseMlp:
-    def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor) -> None:
+    def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor, _ops: Ops) -> None:
         hidden, experts, width = config.hidden_size, config.num_experts, config.moe_intermediate_size
         if weights.has(f"{name}.experts.gate_up_proj") or not weights.has(f"{name}.experts.0."):
             own, own_up = (weights.share(width, "expert units", offset=offset) for offset in (0, width))

@@ -21,7 +21,7 @@ class Words:
             return F.pad(rows, (0, 0, 0, own.stop - self.size)) if own.stop > self.size else rows
 
         self.embedding = read(name)
-        self.head = self.embedding if config.tie_word_embeddings else read("lm_head.weight")
+        self.head = ops.pack(self.embedding if config.tie_word_embeddings else read("lm_head.weight"))
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         if not self.sharded:

@@ -59,9 +59,9 @@ def _shape(count: int, size: int, rows: int = _ROWS) -> tuple[int, int, int, int
     return count, size, max(rows, _DEPTH // depth), depth
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    if x.numel() != x.shape[-1] or not weight.is_contiguous():
-        return F.linear(x, weight)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.numel() != x.shape[-1] or bias is not None:
+        return F.linear(x, weight, bias)
     out, shape = x.new_empty((*x.shape[:-1], len(weight))), _shape(*weight.shape)
     _linear[(triton.cdiv(len(weight), shape[2]),)](x.contiguous(), weight, out, *shape)
     return out
