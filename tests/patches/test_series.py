@@ -88,6 +88,9 @@ SYMPTOMS = {
         from vllm import ModelRegistry
         with mock.patch("subprocess.run", side_effect=AssertionError):
             assert ModelRegistry.is_text_generation_model("OPTForCausalLM")""",
+    "quiet_start": """
+        import subprocess
+        assert not subprocess.run([sys.executable, "-c", "import vllm"], capture_output=True, check=True).stdout""",
     "qwen3_5": "like_transformers('moe')",
     "slow_is_not_dead": """
         from tests.support.faults.sitecustomize import SLEEPS

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import logging
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,7 @@ from typing import Any
 import uvicorn
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.openai import api_server
 from vllm.entrypoints.openai.tool_parsers import ToolParserManager
 from vllm.logger import init_logger
@@ -25,7 +27,8 @@ from vllm_graft.api.formats import REASONING_PARSERS
 from vllm_graft.api.guard import MOST_HEADER_BYTES, Guard
 from vllm_graft.api.service import Service
 from vllm_graft.engine.executors import die
-from vllm_graft.errors import GraftError, UnsupportedError
+from vllm_graft.engine.logs import plain_errors
+from vllm_graft.errors import UnsupportedError
 
 logger = init_logger("vllm.graft")
 
@@ -43,15 +46,14 @@ def add_flags(original: Callable[[Any], Any], parser: Any) -> Any:
     add("--reasoning-parser", choices=REASONING_PARSERS, default="auto", help="auto follows the chat template.")
     add("--allowed-media-domains", nargs="+", default=[], metavar="HOST", help="Hosts to fetch images from.")
     add("--trust-request-chat-template", action="store_true", help="Run Jinja templates that requests bring.")
+    parser.usage = "%(prog)s --model MODEL [flags]; --help lists them"
     parser.set_defaults(tool_call_parser="auto", allowed_origins=[])
     return parser
 
 
 async def run_server(_original: object, args: Any, **uvicorn_options: Any) -> None:
-    try:
+    with plain_errors():
         await _run(args, uvicorn_options)
-    except GraftError as error:
-        raise SystemExit(f"vllm-graft: {error}") from None
 
 
 async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:
@@ -63,7 +65,10 @@ async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:
     socket = listener.bind(args.host, args.port)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains first, then calls this
 
+    AsyncEngineArgs.from_cli_args(args).create_engine_config()  # or two processes would report a mistake in it
+    starting = asyncio.create_task(_watch_start())
     async with api_server.build_async_engine_client(args) as engine:
+        starting.cancel()
         service = Service(engine, await engine.get_model_config(), await engine.get_tokenizer(None), args)
         config = uvicorn.Config(
             Guard(_app(service, args), key, args.root_path),
@@ -75,6 +80,8 @@ async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:
             **{name: getattr(args, name) for name in ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs")},
             **uvicorn_options,
         )
+        if args.uvicorn_log_level == "info":  # the access log stays
+            logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
         server = uvicorn.Server(config)
         watch = asyncio.create_task(_watch(engine))
         logger.info("Serving %s on %s port %d", service.names[0], *socket.getsockname()[:2])
@@ -94,6 +101,14 @@ def _app(service: Service, args: Any) -> Any:
     ]
     app.add_exception_handler(HTTPException, lambda _, error: ApiError(error.detail, error.status_code).response)
     return app
+
+
+async def _watch_start() -> None:
+    """An engine's process that cannot start says why. vLLM would notice ten seconds later, with a traceback."""
+    children = multiprocessing.active_children()
+    while not any(child.exitcode == 1 for child in children):
+        await asyncio.sleep(0.2)
+    os._exit(1)
 
 
 async def _watch(engine: Any) -> None:

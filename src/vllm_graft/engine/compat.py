@@ -10,7 +10,7 @@ import torch
 
 from vllm_graft import devices
 from vllm_graft.devices import tiles
-from vllm_graft.errors import UnsupportedError
+from vllm_graft.errors import GraftError, UnsupportedError
 
 
 def has_compiled_kernels(device: devices.Device) -> bool:
@@ -59,7 +59,10 @@ async def leave_guide(_original: object, sampling_params: Any, **_: object) -> A
 
 
 def only_safetensors(original: Callable[..., Any], loader: Any, model: str, *args: Any, **kwargs: Any) -> Any:
-    folder, files, are_safetensors = original(loader, model, *args, **kwargs)
+    try:
+        folder, files, are_safetensors = original(loader, model, *args, **kwargs)
+    except RuntimeError as error:
+        raise GraftError(f"{error}; is the download complete?") from error
     if not are_safetensors and loader.load_config.load_format == "auto":
         raise UnsupportedError(f"{model} has only pickled weights, which can run code; --load-format pt trusts them")
     return folder, files, are_safetensors

@@ -71,6 +71,9 @@ def create_engine_config(original: Callable[[Any], Any], given: Any) -> Any:
 
 
 def _refuse_options(args: Any) -> None:
+    for name in ("tensor_parallel_size", "max_num_seqs", "max_model_len", "max_num_batched_tokens"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            raise UnsupportedError(f"--{name.replace('_', '-')} must be 1 or more, not {value}")
     asked = {
         "--enable-lora": args.enable_lora,
         "--enable-prompt-adapter": args.enable_prompt_adapter,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import transformers
 from transformers import PretrainedConfig
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from vllm_graft.errors import GraftError
 from vllm_graft.models import qwen_config
 
 _IS_V4 = transformers.__version__.startswith("4.")
@@ -38,10 +40,23 @@ def get_config(
 
 
 def _stored_config(model: str, revision: str | None) -> dict[str, Any]:
+    """Empty for the other formats that vLLM knows."""
+    path = Path(model)
+    if path.is_file() or ((path / "params.json").exists() and not (path / "config.json").exists()):
+        return {}
+    if path.is_dir() and not (path / "config.json").exists():
+        raise GraftError(f"{model} has no config.json; give the folder that holds it and the weights")
+    if not path.exists() and (model.startswith((".", "/", "~")) or model.count("/") > 1):
+        raise GraftError(f"there is no folder {model}; give a model's folder, or its name on Hugging Face")
     try:
         return PretrainedConfig.get_config_dict(model, revision=revision)[0]
-    except OSError:  # vLLM knows other formats, and reports a model that has none
-        return {}
+    except OSError as error:
+        if path.exists():
+            raise
+        cause = str(error).partition("\n")[0]
+        raise GraftError(
+            f"{model} is no folder here, and cannot be downloaded; give a model's folder. {cause}"
+        ) from error
 
 
 def _restore_v4_names(config: Any) -> None:
@@ -82,6 +97,8 @@ class AutoTokenizer:
             if "auto_map" not in stored and not hasattr(transformers, stored.get("tokenizer_class", "AutoTokenizer")):
                 loader = transformers.PreTrainedTokenizerFast  # tokenizer.json says it all
         tokenizer = loader.from_pretrained(name, *args, **options)
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what version 5 makes of no files at all
+            raise GraftError(f"{name} has no tokenizer files; add them, or give --tokenizer")
         if not _IS_V4:
             tokenizer.all_special_tokens_extended = tokenizer.all_special_tokens
         return tokenizer
