@@ -1,7 +1,6 @@
 """The `vllm-graft` command."""
 
 import argparse
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -44,7 +43,11 @@ def main(argv: list[str] | None = None) -> int:
             return doctor(_default_tree(), args.risky, args.json, args.time_limit)
         if not (tree := args.tree or _default_tree()):
             raise GraftError("vLLM is neither installed nor vendored; run `vllm-graft vendor`, or pass --tree")
-        return _edit_tree(args.command, tree)
+        trees = [tree] if args.tree else patching.with_plugin(tree, required=args.command != "revert")
+        if args.command == "patch":
+            for each in trees:  # if the series does not fit one, none is written
+                patching.check(each)
+        return max(_edit_tree(args.command, each) for each in trees)
     except (GraftError, OSError) as error:
         print(f"vllm-graft: {error}", file=sys.stderr)
         return 1
@@ -94,9 +97,8 @@ def _edit_tree(command: str, tree: Path) -> int:
 
 
 def _installed_tree() -> Path | None:
-    spec = importlib.util.find_spec("vllm")
-    if spec and spec.origin:  # a bare folder named vllm has none
-        return Path(spec.origin).parent
+    if tree := patching.installed("vllm"):
+        return tree
     return next(COREX.glob("lib*/python3/dist-packages/vllm"), None)  # a build may lack the image's PYTHONPATH
 
 
@@ -108,7 +110,7 @@ def _serve(flags: list[str], sdist: Path | None) -> None:
     environment = dict(os.environ)
     installed = _installed_tree()
     if installed and patching.is_recorded(installed):
-        if patching.check(installed):
+        if any(map(patching.check, patching.with_plugin(installed))):
             raise GraftError(f"{installed} has other patches than this release's; run `vllm-graft patch`")
     else:
         if installed:

@@ -1,4 +1,4 @@
-"""Gets a pinned vLLM source release, checks it and unpacks it, without building anything."""
+"""Gets a pinned source release of vLLM or its plugin, checks it and unpacks it, without building anything."""
 
 import hashlib
 import io
@@ -25,6 +25,7 @@ def vendor(version: str, trees: Path, sdist: Path | None = None) -> Path:
     """Returns `trees/<version>/<package>`, which appears whole or not at all."""
     pin = json.loads(LOCK.read_bytes())[version]
     project, home = pin["project"], trees / version
+    package = project.replace("-", "_")
     if not home.exists():
         from vllm_graft.download import download_sdist  # slow to import, and more than the standard library
 
@@ -35,13 +36,13 @@ def vendor(version: str, trees: Path, sdist: Path | None = None) -> Path:
             )
         trees.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=trees) as scratch:
-            _unpack(archive, project, Path(scratch) / version)
+            _unpack(archive, package, Path(scratch) / version)
             try:
                 (Path(scratch) / version).rename(home)
             except OSError:
                 if not home.exists():  # if it does, another run got there first
                     raise
-    return home / project
+    return home / package
 
 
 def _unpack(archive: bytes, package: str, folder: Path) -> None:

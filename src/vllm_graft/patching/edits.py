@@ -1,6 +1,6 @@
 """The edits that a patch is made of.
 
-`file` is relative to the `vllm` package. `scope` is the dotted name of a class or function, or empty for the module.
+`file` is relative to the package. `scope` is the dotted name of a class or function, or empty for the module.
 An opening is the first words of a statement as `ast.unparse` writes them.
 """
 
@@ -82,6 +82,24 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Overridable:
+    """Lets a subclass stand in for globals that one method uses, with attributes of the same names."""
+
+    file: str
+    scope: str
+    names: str  # separated by spaces
+
+    def splices(self, source: Source) -> list[Splice]:
+        splices = []
+        for name in self.names.split():
+            node = source.first_use(self.scope, name)
+            start, _ = source.span(node)
+            code = f'{name} = getattr(self, "{name}", globals()["{name}"])'
+            splices.append(Splice(start, start, code, source.indent(node)))
+        return splices
+
+
+@dataclass(frozen=True)
 class Provide:
     """Adds a file, unless the tree has its own."""
 
@@ -89,4 +107,4 @@ class Provide:
     code: str
 
 
-Edit = Around | Replace | Append | Cut | Provide
+Edit = Around | Replace | Append | Cut | Overridable | Provide

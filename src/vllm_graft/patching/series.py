@@ -12,15 +12,28 @@ from vllm_graft.paths import PATCHES
 
 Series = Mapping[str, Sequence[Edit]]
 
-_FOLDERS = {"0.6.3": "v0_6_3"}
+PLUGIN = "vllm_ascend"
+ASCEND = {"vllm": "0.12.0", PLUGIN: "0.12.0rc1"}  # the trees that one series patches together
+
+# For each package: its name in messages, the list that holds its edits in a patch, and each version's folder.
+_PACKAGES = {
+    "vllm": ("vLLM", "EDITS", {"0.6.3": "v0_6_3", ASCEND["vllm"]: "ascend"}),
+    PLUGIN: ("vllm-ascend", "PLUGIN_EDITS", {ASCEND[PLUGIN]: "ascend"}),
+}
 
 
-def load_series(version: str) -> Series:
-    """The patches for a vLLM version, by name. A vendor's `+suffix` is ignored."""
-    folder = _FOLDERS.get(version.partition("+")[0])
-    if folder is None:
-        raise GraftError(f"there are no patches for vLLM {version}; supported: {', '.join(_FOLDERS)}")
-    return {path.stem: runpy.run_path(str(path))["EDITS"] for path in sorted((PATCHES / folder).glob("*.py"))}
+def release_of(version: str) -> str:
+    """Without a vendor's `+suffix`."""
+    return version.partition("+")[0]
+
+
+def load_series(version: str, package: str = "vllm") -> Series:
+    """The patches for a version of a package, by name."""
+    project, variable, folders = _PACKAGES[package]
+    if (folder := folders.get(release_of(version))) is None:
+        raise GraftError(f"there are no patches for {project} {version}; supported: {', '.join(folders)}")
+    patches = {path.stem: runpy.run_path(str(path)) for path in sorted((PATCHES / folder).glob("*.py"))}
+    return {name: patch[variable] for name, patch in patches.items() if variable in patch}
 
 
 def render(series: Series, original: Callable[[str], bytes | None]) -> dict[str, bytes]:

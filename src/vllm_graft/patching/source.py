@@ -47,6 +47,13 @@ class Source:
         _expect_one(len(found), f"`{opening}` in {f'`{scope}`' if scope else 'the module'}")
         return found[0]
 
+    def first_use(self, scope: str, name: str) -> ast.stmt:
+        """The first of the outermost statements of `scope` in which a variable occurs."""
+        for statement in self.scope(scope).body:
+            if any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(statement)):
+                return statement
+        raise TargetError(f"`{scope}` does not use `{name}`")
+
     def span(self, node: ast.stmt) -> tuple[int, int]:
         """The lines of a statement with its decorators, which it must not share with other code."""
         assert node.end_lineno is not None

@@ -1,9 +1,10 @@
-"""Patch, check, diff and revert for one `vllm` package folder."""
+"""Patch, check, diff and revert for one package folder: `vllm`, or its Ascend plugin."""
 
 import ast
 import difflib
 import email
 import fcntl
+import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +12,31 @@ from pathlib import Path
 
 from vllm_graft.errors import GraftError
 from vllm_graft.patching.record import Entry, Record, digest, read
-from vllm_graft.patching.series import Series, load_series, render
+from vllm_graft.patching.series import ASCEND, PLUGIN, Series, load_series, release_of, render
+
+
+def package_of(tree: Path) -> str:
+    return PLUGIN if tree.resolve().name == PLUGIN else "vllm"
+
+
+def installed(package: str) -> Path | None:
+    spec = importlib.util.find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin else None  # a bare folder of that name has no origin
+
+
+def with_plugin(tree: Path, required: bool = True) -> list[Path]:
+    """An installed vLLM, and the installed plugin if the series patches that too."""
+    if release_of(version_of(tree)) != ASCEND["vllm"]:
+        return [tree]
+    plugin = installed(PLUGIN)
+    if required and not plugin:
+        raise GraftError(f"the patches for vLLM {ASCEND['vllm']} need vllm-ascend {ASCEND[PLUGIN]}, which is missing")
+    return [tree, plugin] if plugin else [tree]
 
 
 def version_of(tree: Path) -> str:
     """Reads the version where a wheel, a vendor or a source release puts it, without importing anything."""
-    if not (tree / "version.py").is_file():
+    if package_of(tree) == "vllm" and not (tree / "version.py").is_file():
         raise GraftError(f"{tree} is not a vllm package folder: it has no version.py")
     for name in ("version.py", "_version.py"):
         for node in ast.parse(read(tree / name) or b"").body:
@@ -26,7 +46,7 @@ def version_of(tree: Path) -> str:
                         return version
     if metadata := read(tree.parent / "PKG-INFO"):
         return email.message_from_bytes(metadata)["Version"]
-    raise GraftError(f"cannot tell which version of vLLM {tree} is")
+    raise GraftError(f"cannot tell which version {tree} is")
 
 
 def is_recorded(tree: Path) -> bool:
@@ -57,7 +77,7 @@ def diff(tree: Path) -> str:
         lines: list[bytes] = []
         for file, after in locked.render(None).items():
             before = locked.original(file) or b""
-            names = (f"a/vllm/{file}".encode(), f"b/vllm/{file}".encode())
+            names = (f"{side}/{package_of(tree)}/{file}".encode() for side in "ab")
             lines += difflib.diff_bytes(difflib.unified_diff, before.splitlines(True), after.splitlines(True), *names)
     marked = (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
     return b"".join(marked).decode(errors="replace")
@@ -96,7 +116,9 @@ class _Locked:
         return self.record.original(file) if file in self.record.entries else read(self.tree / file)
 
     def render(self, series: Series | None) -> dict[str, bytes]:
-        return render(load_series(version_of(self.tree)) if series is None else series, self.original)
+        if series is None:
+            series = load_series(version_of(self.tree), package_of(self.tree))
+        return render(series, self.original)
 
     def changes(self, patched: dict[str, bytes]) -> dict[str, bytes | None]:
         wanted = {file: self.original(file) for file in self.record.entries} | patched
