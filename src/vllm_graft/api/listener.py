@@ -9,9 +9,13 @@ from vllm_graft.errors import GraftError
 IMAGE_MARK = Path("/etc/vllm-graft-image")  # in a container, nobody could reach loopback
 
 
+def default_host() -> str:
+    return "0.0.0.0" if IMAGE_MARK.exists() else LOOPBACK
+
+
 def bind(host: str | None, port: int) -> socket.socket:
     """Takes the port before the model loads, but accepts nothing until uvicorn listens on it."""
-    host = host or ("0.0.0.0" if IMAGE_MARK.exists() else LOOPBACK)
+    host = host or default_host()
     try:
         family, kind, number, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, number)
