@@ -1,0 +1,3 @@
+"""The plugin imports this of CANN for sleep mode."""
+
+memcpy = None

@@ -1,0 +1,1 @@
+NPUPluggableAllocator = object

@@ -1,0 +1,1 @@
+dynamic_profile = None
