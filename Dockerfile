@@ -1,6 +1,6 @@
 ARG BASE=harbor.4pd.io/modelhubxc/enginex-iluvatar/bi100-3.2.3-x86-ubuntu20.04-py3.10-poc-llm-infer:v1.2.3
 FROM ${BASE}
-# Root only where the device needs it, or may: we cannot check who can open a BI-V100.
+# Root only where the device needs it, or may: we cannot check who can open a BI-V100 or an Ascend NPU.
 ARG RUN_AS=root
 ARG PIP_INDEX_URL
 ARG PIP_EXTRA_INDEX_URL

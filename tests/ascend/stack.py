@@ -1,12 +1,13 @@
 """The two trees of the Ascend image, and the environment in which they run on a CPU."""
 
 import os
+import shutil
 
 from filelock import FileLock
 
 from tests.support.trees import ROOT
 from vllm_graft.patching.series import ASCEND
-from vllm_graft.patching.tree import patch
+from vllm_graft.patching.tree import patch, revert
 from vllm_graft.paths import cache_folder, vendored_trees
 from vllm_graft.vendoring import vendor
 
@@ -20,6 +21,15 @@ def patched_trees():
     for tree in trees:
         patch(tree)
     return trees
+
+
+def original_trees(folder):
+    """Copies, each in a folder of its own, as in the image."""
+    copies = [folder / tree.parent.name / tree.name for tree in patched_trees()]
+    for tree, copy in zip(patched_trees(), copies):
+        shutil.copytree(tree.parent, copy.parent, ignore=shutil.ignore_patterns("__pycache__"))
+        revert(copy)
+    return copies
 
 
 def downloaded(name, download):

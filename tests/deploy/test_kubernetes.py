@@ -1,6 +1,7 @@
 """Against a real API server on loopback. No pods run."""
 
 import contextlib
+import os
 import subprocess
 import time
 
@@ -53,6 +54,10 @@ def built(kubectl, overlay):
     return list(yaml.safe_load_all(result.stdout))
 
 
+def pod_of(objects):
+    return next(each for each in objects if each["kind"] == "Deployment")["spec"]["template"]["spec"]
+
+
 def apply(kubectl, objects):
     return kubectl("create", "--validate=strict", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(objects))
 
@@ -71,13 +76,37 @@ def test_an_overlay_is_accepted_and_its_flags_parse(kubectl, overlay):
 
     objects = [each for each in built(kubectl, overlay) if each["kind"] != "RayCluster"]
     assert (result := apply(kubectl, objects)).returncode == 0, result.stderr
-    (server,) = next(each for each in objects if each["kind"] == "Deployment")["spec"]["template"]["spec"]["containers"]
+    (server,) = pod_of(objects)["containers"]
     (ranks,) = (variable["value"] for variable in server["env"] if variable["name"] == "RANKS")
     flags = [flag.replace("$(RANKS)", ranks) for flag in server["args"]]
     assert make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", *flags]).tensor_parallel_size == int(ranks)
 
     server["misspelt"] = True
     assert "unknown field" in apply(kubectl, objects).stderr
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_an_overlays_image_is_a_target_whose_user_it_allows(kubectl, overlay):
+    pod = pod_of(built(kubectl, overlay))
+    image, rules = pod["containers"][0]["image"], pod["securityContext"]
+    command = [ROOT / "scripts/build-image", image.partition(":")[2]]
+    words = subprocess.check_output(command, env=os.environ | {"BUILDER": "echo"}, text=True).split()
+    assert image in words
+    assert rules["runAsNonRoot"] == (f"RUN_AS={rules.get('runAsUser', 10001)}" in words)
+
+
+def test_the_ascend_pod_loads_cann_and_then_serves_through_runner_v2(kubectl, tmp_path):
+    """Its command runs here, on stand-ins for CANN's two scripts and for the server."""
+    (server,) = pod_of(built(kubectl, "deploy/overlays/ascend"))["containers"]
+    for library in ("ascend-toolkit", "nnal/atb"):
+        (tmp_path / library).mkdir(parents=True)
+        (tmp_path / library / "set_env.sh").write_text(f'export LOADED="$LOADED {library}"')
+    (tmp_path / "vllm-graft").write_text('#!/bin/sh\necho $LOADED "v2=$VLLM_USE_V2_MODEL_RUNNER" "$@"')
+    (tmp_path / "vllm-graft").chmod(0o755)
+    command = [word.replace("/usr/local/Ascend", str(tmp_path)) for word in server["command"]]
+    variables = {each["name"]: each.get("value", "") for each in server["env"]} | {"PATH": f"{tmp_path}:{os.defpath}"}
+    words = subprocess.check_output([*command, *server["args"]], env=variables, text=True).split()
+    assert words == ["ascend-toolkit", "nnal/atb", "v2=1", "serve", *server["args"]]
 
 
 def test_the_ray_cluster_fits_kuberays_schema(kubectl, request):

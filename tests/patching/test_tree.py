@@ -9,7 +9,7 @@ import pytest
 from tests.support.trees import contents, original_tree
 from vllm_graft.cli import main
 from vllm_graft.errors import GraftError
-from vllm_graft.patching import Append, Around, Before, Cut, Provide, Replace
+from vllm_graft.patching import Append, Around, Before, Cut, Overridable, Provide, Replace
 from vllm_graft.patching.tree import check, diff, patch, revert
 
 pytestmark = pytest.mark.floor
@@ -63,6 +63,17 @@ def test_each_kind_of_edit(tree, capsys):
     assert capsys.readouterr().out.endswith(" 2 5\n")
     assert (tree / "b.py").read_text() == "y = 0\nx = 1\n"
     assert os.access(tree / "b.py", os.X_OK)
+
+
+def test_a_subclass_can_stand_in_for_a_global_in_one_method(tree):
+    methods = "".join(f"    def {name}(self):\n        return SIDES\n" for name in ("sides", "corners"))
+    (tree / "a.py").write_text(f"SIDES = 4\nclass Shape:\n{methods}")
+    with pytest.raises(GraftError, match=r"patch bad does not fit a\.py.*EDGES"):
+        patch(tree, {"bad": [Overridable("a.py", "Shape.sides", "EDGES")]})
+    patch(tree, {"seam": [Overridable("a.py", "Shape.sides", "SIDES")]})
+    shape = run(tree)["Shape"]
+    triangle = type("Triangle", (shape,), {"SIDES": 3})()
+    assert (shape().sides(), triangle.sides(), triangle.corners()) == (4, 3, 4)
 
 
 def test_a_second_run_writes_nothing_and_revert_restores_everything(tree):

@@ -63,6 +63,9 @@ def _of_model(config: Any) -> dict[str, object]:
         "models with latent attention (MLA)": model.use_mla,
         "models with Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
         "models whose layers share a KV cache": getattr(text, "num_kv_shared_layers", 0),
+        # The plugin's attention takes these two and never applies them.
+        "models with ALiBi": model.uses_alibi,
+        "models with capped attention scores": getattr(text, "attn_logit_softcapping", None),
         "quantized weights": model.quantization,
         # The runner frees blocks behind the window, and the plugin's prefill still reads them.
         f"a --max-model-len beyond the sliding window of {window}": window and window < model.max_model_len,
@@ -77,7 +80,7 @@ def _of_flags(config: Any) -> dict[str, object]:
         "LoRA": config.lora_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size > 1,
         "sequence parallelism": config.compilation_config.pass_config.enable_sp,
         "--nnodes": parallel.nnodes > 1,
         f"--distributed-executor-backend {executor}": executor not in (None, "uni", "mp"),

@@ -97,7 +97,7 @@ class AscendRunner(_OnNpu, GPUModelRunner):
         else:
             state = AscendAttentionState.DecodeOnly if num_tokens == num_reqs else AscendAttentionState.ChunkedPrefill
 
-        metadata = {}
+        metadata: dict[str, Any] = {}
         groups = self.kv_cache_config.kv_cache_groups
         for group, builder, table, slots in zip(groups, self.attn_metadata_builders, block_tables, slot_mappings):
             common = AscendCommonAttentionMetadata(

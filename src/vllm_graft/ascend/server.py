@@ -45,6 +45,7 @@ def bind(_original: object, address: tuple[str, int]) -> socket.socket:
 @with_runner_v2
 def guarded_app(original: Callable[[Any], Any], args: Any) -> Any:
     app = original(args)
+    app.middleware_stack = None  # vLLM has had it built already; Starlette builds it again at the first call
     app.add_middleware(_limit_body)
     app.add_middleware(Guard, key=args.api_key or envs.VLLM_API_KEY, root_path=args.root_path)
     return app

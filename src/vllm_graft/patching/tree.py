@@ -77,8 +77,8 @@ def diff(tree: Path) -> str:
         lines: list[bytes] = []
         for file, after in locked.render(None).items():
             before = locked.original(file) or b""
-            names = (f"{side}/{package_of(tree)}/{file}".encode() for side in "ab")
-            lines += difflib.diff_bytes(difflib.unified_diff, before.splitlines(True), after.splitlines(True), *names)
+            old, new = (f"{side}/{package_of(tree)}/{file}".encode() for side in "ab")
+            lines += difflib.diff_bytes(difflib.unified_diff, before.splitlines(True), after.splitlines(True), old, new)
     marked = (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
     return b"".join(marked).decode(errors="replace")
 

@@ -39,7 +39,7 @@ FLAGS = {
     "LoRA": {"enable_lora": True},
     "pipeline parallelism": {"pipeline_parallel_size": 2},
     "data parallelism": {"data_parallel_size": 2},
-    "context parallelism": {"prefill_context_parallel_size": 2},
+    "context parallelism": {"decode_context_parallel_size": 2, "tensor_parallel_size": 4},
     "sequence parallelism": {"compilation_config": {"pass_config": {"enable_sp": True}}},
     "--nnodes": {"nnodes": 2, "tensor_parallel_size": 2},
     "--distributed-executor-backend external_launcher": {"distributed_executor_backend": "external_launcher"},
@@ -56,13 +56,18 @@ FLAGS = {
     "--logprobs-mode processed_logprobs": {"logprobs_mode": "processed_logprobs"},
     "dump_config in --additional-config": {"additional_config": {"dump_config": "a", "refresh": True}},
     "pooling models": {"runner": "pooling"},
-    "quantized weights": {"quantization": "ascend"},
 }
 MODELS = {
     "mixture-of-experts": ("MixtralForCausalLM", transformers.MixtralConfig()),
     "latent attention": ("DeepseekV3ForCausalLM", transformers.DeepseekV3Config()),
     "Mamba": ("MambaForCausalLM", transformers.MambaConfig()),
     "multimodal": ("LlavaForConditionalGeneration", transformers.LlavaConfig()),
+    "ALiBi": ("BloomForCausalLM", transformers.BloomConfig()),
+    "capped attention": ("Gemma2ForCausalLM", transformers.Gemma2Config()),
+    "quantized weights": (
+        "LlamaForCausalLM",
+        transformers.LlamaConfig(quantization_config={"quant_method": "compressed-tensors", "config_groups": {}}),
+    ),
     "sliding window of 256": ("MistralForCausalLM", transformers.MistralConfig(sliding_window=256)),
 }
 

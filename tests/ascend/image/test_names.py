@@ -18,6 +18,7 @@ from vllm_graft.paths import PACKAGE
 
 WHEEL = zipfile.ZipFile(os.environ["TORCH_NPU_WHEEL"])
 OPS = WHEEL.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml")
+BASIC_OPS = WHEEL.read("torch_npu/csrc/aten/npu_native_functions.yaml")
 ATB = WHEEL.read("torch_npu/lib/libop_plugin_atb.so")
 COMPILED = WHEEL.read("torch_npu/lib/libtorch_npu.so")
 DOUBLE = Path(torch_npu.__file__).parent
@@ -37,12 +38,18 @@ def names_in(source):
     return names
 
 
+def exported(source):
+    if listed := re.search(r"__all__ = (\[.*?\])", source, re.S):
+        return ast.literal_eval(listed[1])
+    return [name for name in names_in(source) if not name.startswith("_")]
+
+
 def real_names(file):
-    """The package `npu` takes many with `import *`, and lists them. Its modules count too."""
+    """With those that it takes from its neighbours by `import *`. A package's modules count too."""
     source, folder = WHEEL.read(f"torch_npu/{file}").decode(), f"torch_npu/{file.removesuffix('__init__.py')}"
-    listed = re.findall(r'"(\w+)"', "".join(re.findall(r"__all__ = \[(.*?)\]", source, re.S)))
-    modules = [re.match(r"\w+", name.removeprefix(folder))[0] for name in WHEEL.namelist() if name.startswith(folder)]
-    return names_in(source) | {*listed, *modules}
+    starred = re.findall(r"^from \.(\w+) import \*", source, re.M)
+    modules = re.findall(rf"^{folder}(\w+)", "\n".join(WHEEL.namelist()), re.M)
+    return names_in(source).union(modules, *(exported(WHEEL.read(f"{folder}{name}.py").decode()) for name in starred))
 
 
 def parameters(op):
@@ -51,9 +58,19 @@ def parameters(op):
     return schema and [part.split("=")[0].split()[-1] for part in schema[1].decode().split(",")]
 
 
+def runs_on_the_device(op):
+    """torch-npu has a kernel for it, or torch makes it of other ops. Any other op takes a trip to the host."""
+    keys, names = torch._C.DispatchKey, [op.name().removeprefix("aten::")]
+    if op.has_kernel_for_dispatch_key(keys.CompositeExplicitAutogradNonFunctional):  # it calls its `out` variant
+        names.append(f"{op.overloadpacket.__name__.removesuffix('_')}.out")
+    listed = any(re.search(rb"(func:|-) %b[(\n]" % re.escape(name).encode(), OPS + BASIC_OPS) for name in names)
+    return listed or op.has_kernel_for_dispatch_key(keys.CompositeExplicitAutograd)
+
+
 def test_the_search_can_fail():
     assert {"NPUGraph", "NpuGraph"} & real_names("npu/__init__.py") == {"NPUGraph"}
     assert parameters("npu_rms_norm") == ["self", "gamma", "epsilon"] and not parameters("npu_layer_rms")
+    assert not runs_on_the_device(torch.ops.aten.linalg_eig.default)
 
 
 def test_every_name_that_we_use_exists():
@@ -103,7 +120,7 @@ def test_the_forms_read_nothing_back_and_use_only_ops_that_the_device_has():
     class Note(TorchDispatchMode):
         def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
             if not op.is_view:
-                used.add(op._schema.name.removeprefix("aten::"))
+                used.add(op)
             return op(*args, **kwargs or {})
 
     def ints(*shape):
@@ -128,7 +145,5 @@ def test_the_forms_read_nothing_back_and_use_only_ops_that_the_device_has():
         logits.bincount(ints(8), 5, 3, two, ints(64))
         logits.apply_grammar_bitmask(scores, ["a", "b"], ["b"], np.zeros((1, 2), np.int32), buffers)
         sampler.AscendSampler("raw_logprobs")(scores, sampler.Batch(metadata, rules, [0, 0]))
-    listed = OPS + WHEEL.read("torch_npu/csrc/aten/npu_native_functions.yaml")
-    missing = {name for name in used if not re.search(rb"(func:|-) %b[.(\n]" % name.encode(), listed)}
-    assert "searchsorted" in used
-    assert not {name for name in missing if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CompositeExplicitAutograd")}
+    assert torch.ops.aten.searchsorted.Tensor in used
+    assert [op for op in used if not runs_on_the_device(op)] == []

@@ -38,7 +38,9 @@ def test_every_patch_has_a_symptom():
 def copies(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trees")
     for package in ASCEND:
-        shutil.copytree(Path(importlib.util.find_spec(package).origin).parents[1], folder, dirs_exist_ok=True)
+        home = Path(importlib.util.find_spec(package).origin).parents[1]
+        unfinished = shutil.ignore_patterns("*.pyc.*")  # another test may be writing bytecode
+        shutil.copytree(home, folder, ignore=unfinished, dirs_exist_ok=True)
     return folder
 
 
@@ -51,7 +53,9 @@ def run(folder, test):
 @pytest.mark.parametrize("name", SYMPTOMS)
 def test_it_is_needed(copies, name, capfd):
     for package, version in ASCEND.items():
-        patch(copies / package, {other: edits for other, edits in load_series(version, package).items() if other != name})
+        patch(
+            copies / package, {other: edits for other, edits in load_series(version, package).items() if other != name}
+        )
     test, symptom = SYMPTOMS[name]
     child = multiprocessing.get_context("fork").Process(target=run, args=(copies, test))
     child.start()

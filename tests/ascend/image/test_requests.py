@@ -104,7 +104,11 @@ def test_prompt_logprobs(llm, tiny, lengths, monkeypatch):
 
 def test_output_formats_of_any_kind_on_one_engine(llm, tiny):
     schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
-    formats = [{"choice": ["yes", "no"]}, {"json": schema}, {"json": {"type": "integer", "multipleOf": 5, "maximum": 9, "minimum": 1}}]
+    formats = [
+        {"choice": ["yes", "no"]},
+        {"json": schema},
+        {"json": {"type": "integer", "multipleOf": 5, "maximum": 9, "minimum": 1}},
+    ]
     each = [{}, *({"structured_outputs": StructuredOutputsParams(**one)} for one in formats)]
     free, choice, whole, five = (result.outputs[0] for result in generate(llm, [PROMPT] * 4, *each, max_tokens=200))
     assert free.token_ids[:16] == greedy(tiny, PROMPT)

@@ -12,7 +12,7 @@ import pytest
 import requests
 import yaml
 
-from tests.ascend.image.engine import SMALL, greedy, words
+from tests.ascend.image.engine import SMALL, greedy, logprobs, words
 from tests.support.server import assert_answers, serve
 
 COMMAND = [sys.executable, "-m", "vllm_graft", "serve"]
@@ -23,9 +23,10 @@ WITH_KEY = {"Authorization": f"Bearer {KEY}"}
 
 
 def test_smollm2_answers_with_the_flags_of_the_deployment():
+    """In the checkpoint's bfloat16, as on a card."""
     deployment = next(yaml.safe_load_all(Path("deploy/base/server.yaml").read_text()))
     flags = [flag.replace("$(RANKS)", "1") for flag in deployment["spec"]["template"]["spec"]["containers"][0]["args"]]
-    with serve(os.environ["SMOLLM2"], *flags[1:], *FLAGS, command=COMMAND, env=ENVIRONMENT) as server:
+    with serve(os.environ["SMOLLM2"], *flags[1:], *FLAGS, "--dtype=auto", command=COMMAND, env=ENVIRONMENT) as server:
         assert_answers(server)
         assert "Model runner v2 serves" in server.log
 
@@ -42,13 +43,12 @@ def complete(server, **body):
 
 def test_two_ranks_give_transformers_tokens_and_draw_alike(server, tiny):
     """If the ranks drew different tokens, the logprobs that follow would be of no one text."""
-    from tests.ascend.image.engine import logprobs
-
     prompt = words(70)
     (choice,) = complete(server, prompt=prompt, temperature=0, return_token_ids=True).json()["choices"]
     assert choice["token_ids"] == greedy(tiny, prompt)
     (choice,) = complete(server, prompt=prompt, temperature=3, logprobs=0, return_token_ids=True).json()["choices"]
-    wanted = [row[token] for row, token in zip(logprobs(tiny, prompt + choice["token_ids"])[69:], choice["token_ids"])]
+    rows = logprobs(tiny, prompt + choice["token_ids"])[69:]
+    wanted = [row[token].item() for row, token in zip(rows, choice["token_ids"])]
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(wanted, abs=1e-3)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_npu import _C, _image, npu
+from torch_npu import _C, _image, npu  # noqa: F401
 from torch_npu._ops import (  # noqa: F401
     _npu_matmul_add_fp32,
     _npu_paged_attention,
@@ -10,6 +10,7 @@ from torch_npu._ops import (  # noqa: F401
     _npu_rotary_embedding,
     npu_add_rms_norm,
     npu_apply_rotary_pos_emb,
+    npu_format_cast,
     npu_fused_infer_attention_score,
     npu_rms_norm,
     npu_swiglu,

@@ -12,6 +12,11 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
     return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
 
 
+def npu_format_cast(self, acl_format):
+    """A format changes where the elements lie, and not their values."""
+    return self
+
+
 def npu_swiglu(self, dim=-1):
     gate, up = self.chunk(2, dim)
     return torch.nn.functional.silu(gate) * up
