@@ -1,6 +1,7 @@
 """The server listens on every interface, logs its key, asks for it only under /v1, and answers any web page.
 
-Its defaults assume a trusted network. Goes when they no longer do.
+Its defaults assume a trusted network. It also hangs on a SIGTERM during a request, as it stops the engine first. Goes
+when neither is so.
 """
 
 from vllm_graft.patching import Around

@@ -130,7 +130,7 @@ class AscendRunner(_OnNpu, GPUModelRunner):
         self.req_states.advance(input_batch.idx_mapping_np, input_batch.num_scheduled_tokens)
 
     def compute_prompt_logprobs(self, hidden_states: Tensor, input_batch: Any) -> dict[str, LogprobsTensors]:
-        """vLLM's gives no alternatives, scores a token beyond the prompt, and loses all if a last chunk has one token."""
+        """vLLM's gives no alternatives, scores a token beyond the prompt, and loses all to a one-token last chunk."""
         states, finished = self.req_states, {}
         for row, (req_id, slot) in enumerate(zip(input_batch.req_ids, input_batch.idx_mapping_np.tolist())):
             rules, length = states.rules[req_id], int(input_batch.seq_lens_np[row])

@@ -1,5 +1,6 @@
 """vLLM's HTTP server, with the defaults of ours."""
 
+import asyncio
 import copy
 import socket
 from collections.abc import Awaitable, Callable
@@ -70,7 +71,10 @@ def _limit_body(app: ASGIApp) -> ASGIApp:
 
 @with_runner_v2
 async def serve_http(original: Callable[..., Awaitable[Any]], *args: Any, **options: Any) -> Any:
-    return await original(*args, **options | {"http": "h11", "ws": "none"})  # h11 is the parser that limits headers
+    """After SIGTERM vLLM would stop the engine first, and then wait for ever for the requests that were running."""
+    drain = await original(*args, **options | {"http": "h11", "ws": "none"})  # h11 is the parser that limits headers
+    await drain
+    return asyncio.sleep(0)  # the caller awaits this in its place
 
 
 @with_runner_v2

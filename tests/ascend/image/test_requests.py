@@ -33,7 +33,7 @@ def test_draws_follow_the_distribution(llm, tiny, options):
     count = min(int(kept.sum()), options.get("top_k", len(kept)))
     wanted = dict(zip(ids[:count].tolist(), (shares[:count] / shares[:count].sum()).tolist()))
     drawn = collections.Counter(each for (each,) in tokens(llm, [PROMPT] * 200, max_tokens=1, **options))
-    assert 1 < len(drawn) and set(drawn) <= set(wanted)
+    assert len(drawn) > 1 and set(drawn) <= set(wanted)
     assert all(abs(drawn[token] / 200 - share) < 4 * math.sqrt(share / 200) for token, share in wanted.items())
 
 

@@ -22,13 +22,23 @@ KEY = "a-key-for-this-test"
 WITH_KEY = {"Authorization": f"Bearer {KEY}"}
 
 
-def test_smollm2_answers_with_the_flags_of_the_deployment():
+def test_smollm2_answers_with_the_flags_of_the_deployment_and_drains():
     """In the checkpoint's bfloat16, as on a card."""
     deployment = next(yaml.safe_load_all(Path("deploy/base/server.yaml").read_text()))
     flags = [flag.replace("$(RANKS)", "1") for flag in deployment["spec"]["template"]["spec"]["containers"][0]["args"]]
     with serve(os.environ["SMOLLM2"], *flags[1:], *FLAGS, "--dtype=auto", command=COMMAND, env=ENVIRONMENT) as server:
         assert_answers(server)
         assert "Model runner v2 serves" in server.log
+        assert_sigterm_lets_a_request_finish(server)
+
+
+def assert_sigterm_lets_a_request_finish(server):
+    options = {"max_tokens": 30, "stream": True, "extra_body": {"ignore_eos": True}, "timeout": 60}
+    chunks = server.client().completions.create(model="llm", prompt="Once", **options)
+    next(chunks)
+    server.process.terminate()
+    assert list(chunks)[-1].choices[0].finish_reason == "length"
+    server.process.wait(60)
 
 
 @pytest.fixture(scope="module")
