@@ -46,9 +46,14 @@ def _check_numbers(params: Any) -> None:
         raise ValueError(f"temperature must be below {most}, not {params.temperature}")
     if not least < params.repetition_penalty < most:
         raise ValueError(f"repetition_penalty must be between {least} and {most}, not {params.repetition_penalty}")
-    # Choice n takes the seed plus n.
-    if params.seed is not None and not -(1 << 63) <= params.seed <= (1 << 63) - params.n:
-        raise ValueError(f"seed, counted up for each choice, must fit 64 bits with a sign; {params.seed} does not")
+    integers = {
+        "seed, counted up for each choice,": [] if params.seed is None else [params.seed, params.seed + params.n - 1],
+        "top_k": [params.top_k],
+        "stop_token_ids": params.stop_token_ids or [],
+    }
+    for name, values in integers.items():
+        if not all(-(1 << 63) <= value < 1 << 63 for value in values):
+            raise ValueError(f"{name} must fit 64 bits with a sign")
     if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
         raise ValueError("logit_bias must hold numbers")
 

@@ -132,6 +132,8 @@ REFUSED = [
     (PROMPT, {"repetition_penalty": math.inf}, "repetition_penalty"),
     (PROMPT, {"seed": 1 << 63}, "seed"),
     (PROMPT, {"seed": (1 << 63) - 1, "n": 2, "temperature": 1}, "seed"),
+    (PROMPT, {"top_k": 1 << 64, "temperature": 1}, "top_k"),
+    (PROMPT, {"stop_token_ids": [1 << 64]}, "stop_token_ids"),
     (PROMPT, {"n": 129, "temperature": 1}, "n can be at most 128"),
     (words(505), {"min_tokens": 8}, "room for 7"),
     (PROMPT, {"structured_outputs": StructuredOutputsParams(regex="a"), "allowed_token_ids": [9]}, "output format"),
