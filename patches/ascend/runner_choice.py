@@ -1,4 +1,4 @@
-"""With VLLM_USE_V2_MODEL_RUNNER=1 the scheduler changes over and the runner does not, so a preemption goes wrong.
+"""With VLLM_USE_V2_MODEL_RUNNER=1 the scheduler changes over and the runner does not.
 
 The plugin's worker never reads that variable. Goes with vllm-ascend 0.13.0rc2, whose worker does.
 """

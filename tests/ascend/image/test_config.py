@@ -84,7 +84,7 @@ def test_a_model_is_refused_by_name(inspected_here, tmp_path, name):
     config.architectures = [architecture]
     config.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"does not support [^.]*{name}"):
-        configured(str(tmp_path))
+        configured(str(tmp_path), dtype="bfloat16")
 
 
 def test_a_variable_and_a_chip_are_refused_by_name(tiny, monkeypatch):
@@ -125,11 +125,11 @@ def test_calls_out(switched_on, monkeypatch):
         connector.fetch_image("http://127.0.0.1/a.png")
 
 
-def test_without_the_variable_the_plugins_own_runner_serves(tiny, monkeypatch):
-    monkeypatch.delenv("VLLM_USE_V2_MODEL_RUNNER")
+def test_the_variable_picks_the_runner(tiny, switched_on, monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setattr("vllm.usage.usage_lib._USAGE_STATS_ENABLED", False)
     llm = start(tiny, enforce_eager=True)
-    assert type(runner_of(llm)).__module__ == "vllm_ascend.worker.model_runner_v1"
+    assert type(runner_of(llm)).__name__ == ("AscendRunner" if switched_on else "NPUModelRunner")
     assert tokens(llm, [words(70)]) == [greedy(tiny, words(70))]
-    assert generate(llm, [words(3)], bad_words=["no"])[0].finished
+    if not switched_on:  # the plugin's own runner reads it, so it is not refused
+        assert generate(llm, [words(3)], bad_words=["no"])[0].finished

@@ -24,7 +24,7 @@ SYMPTOMS = {
     "npu_streams": (GREEDY, "torch.cuda.Stream"),
     "private_ranks": ("test_config.py::test_the_ranks_address[on]", "assert True != True"),
     "request_state": (GREEDY, "UvaBuffer"),
-    "runner_choice": (GREEDY, "NPUModelRunner"),
+    "runner_choice": ("test_config.py::test_the_variable_picks_the_runner[on]", "'NPUModelRunner' == 'AscendRunner'"),
     "safe_server": ("test_config.py::test_the_servers_defaults[on]", "assert (None, ['*'])"),
     "torch_kernels": (GREEDY, "triton"),
 }
