@@ -26,9 +26,9 @@ TASKS = {
 
 
 def side_by_side(decoders, most):
-    """Tokens a second after the first, as medians of five rounds in which the decoders take turns."""
+    """Tokens a second after the first, as medians of three rounds in which the decoders take turns."""
     rates, answers = {name: [] for name in decoders}, set()
-    for _ in range(5):
+    for _ in range(3):
         for name, decode in decoders.items():
             start, _, first = time.perf_counter(), decode(1), time.perf_counter()
             tokens = decode(most)

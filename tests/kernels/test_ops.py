@@ -39,6 +39,8 @@ def test_linear(ops, rows, count, size):
 def test_norms_and_gates(ops):
     x, y, both = random(3, HIDDEN), random(4, HIDDEN)[1:], random(3, 2 * 1100)
     assert_close(ops.normed(x, 0.5), at_rms_1(x, 0.5))
+    assert_close(ops.normed(total := x.clone(), 0.5, y, y[0]), at_rms_1(x + y, 0.5) * y[0])
+    assert_close(total, x + y)
     stream = ops.residual(x, 0.5)
     assert_close(stream.normed(), at_rms_1(x, 0.5))
     for times in (1, 2):
@@ -58,7 +60,9 @@ def test_queries_and_keys_are_normed_turned_and_stored(ops, queries, kv_heads, s
     turn = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.complex(angles.cos(), angles.sin())[:, None]
     expected[:, :turned] = torch.cat([turn.real, turn.imag, x[..., 2 * pairs :]], -1)
     stored.flatten(1, 2)[:, slots] = torch.stack(expected[:, queries : turned + kv_heads].chunk(2, 1))
-    ops.turn_and_store_(heads, scales, 0.1, pointwise.rotary_table(angles), cache, slots)
+    table = pointwise.rotary_table(angles.cos(), angles.sin())
+    assert_close(ops.rotate_(x.contiguous(), table), expected[:, :turned])
+    ops.turn_and_store_(heads, scales, 0.1, table, cache, slots)
     assert_close(heads, expected)
     assert_close(cache, stored)
 

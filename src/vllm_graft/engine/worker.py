@@ -96,7 +96,7 @@ class Worker:
         for name, verdict in forms.choose_ops(self.device, self.model_config.dtype).items():
             if self.rank == 0:
                 logger.info("The vendor's op %s %s", name, verdict)
-        self.runner = Runner(load_model(self.configs, self.device, forms.ops, forms.triton), forms, self.device)
+        self.runner = Runner(load_model(self.configs, self.device, forms.ops), forms, self.device)
         forms.time_precisions(self.runner.model.attention[0], self.device)
         self.graphs = self.device.type == "cuda" and self.runner.forms.triton and not self.model_config.enforce_eager
         if self.rank == 0:

@@ -20,7 +20,8 @@ class Ops:
     pack: Callable[[Tensor], Tensor] = Tensor.contiguous  # a weight, into the layout that `linear` reads fastest
     linear: Callable[..., Tensor] = F.linear
     gated: Callable[[Tensor], Tensor] = pointwise.gated
-    normed: Callable[[Tensor, float], Tensor] = pointwise.normed
+    normed: Callable[..., Tensor] = pointwise.normed
+    rotate_: Callable[[Tensor, pointwise.Rotary], Tensor] = pointwise.rotate_
     sigmoid_gate_: Callable[[Tensor, Tensor], Tensor] = pointwise.sigmoid_gate_
     turn_and_store_: Callable[..., None] = pointwise.turn_and_store_
     routed_experts: Callable[..., Tensor] = routed_experts

@@ -1,6 +1,6 @@
 """Norms, gates and rotary embeddings in few launches. They compute in float32, since squares overflow float16.
 
-A norm has no weight here: the model folds it into the matrix that follows.
+Qwen's norms need no weight: the model folds it into the matrix that follows.
 """
 
 import functools
@@ -27,8 +27,10 @@ def _at_rms_1(x: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.addcdiv(_constant(0.0, x.device), x, lengths, value=x.shape[-1] ** 0.5, out=out)
 
 
-def normed(x: Tensor, eps: float) -> Tensor:
-    return _at_rms_1(x, length(x, eps * x.shape[-1]), x.dtype)
+def normed(x: Tensor, eps: float, addend: Tensor | None = None, weight: Tensor | None = None) -> Tensor:
+    """`addend` is first added to `x`, in place."""
+    out = _at_rms_1(x, length(x if addend is None else x.add_(addend), eps * x.shape[-1]), x.dtype)
+    return out if weight is None else out.mul_(weight)
 
 
 def gated_norm_(x: Tensor, gate: Tensor, eps: float, out: Tensor) -> None:
@@ -60,10 +62,9 @@ def sigmoid_gate_(x: Tensor, gate: Tensor) -> Tensor:
     return x.mul_(gate.sigmoid())
 
 
-def rotary_table(angles: Tensor) -> Rotary:
+def rotary_table(cos: Tensor, sin: Tensor) -> Rotary:
     """From [tokens, pairs], what `rotate_` needs. Made once a step."""
-    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    return torch.cat([cos, cos], -1)[:, None], torch.cat([-sin, sin], -1)[:, None]
 
 
 def rotate_(x: Tensor, table: Rotary) -> Tensor:

@@ -18,7 +18,7 @@ from vllm_graft.models.qwen_config import is_qwen3_5
 from vllm_graft.models.zoo import ZooModel
 
 
-def load_model(configs: dict[str, Any], device: torch.device, ops: Ops, fused: bool) -> Model:
+def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model:
     model, parallel, block_size = (
         configs["model_config"],
         configs["parallel_config"],
@@ -27,7 +27,7 @@ def load_model(configs: dict[str, Any], device: torch.device, ops: Ops, fused: b
     if not is_qwen3_5(model.hf_config):
         names = [f"{name}_config" for name in ("model", "load", "device", "parallel", "scheduler", "lora", "cache")]
         module = get_model(**{name: configs[name] for name in names})
-        zoo_ops.install(module, ops, fused)
+        zoo_ops.install(module, ops)
         return ZooModel(module, block_size)
 
     place = device, model.dtype, parallel.rank, parallel.world_size

@@ -47,8 +47,8 @@ class Qwen:
         self.attention, self.draft_head, self.carried = self.attention[:-1], None, 0
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        rotary = rotary_table(batch.positions.T.index_select(1, self.axes) * self.frequencies)
-        step = Step(self.ops, batch, batch.attention, rotary)
+        angles = batch.positions.T.index_select(1, self.axes) * self.frequencies
+        step = Step(self.ops, batch, batch.attention, rotary_table(angles.cos(), angles.sin()))
         if self.draft_head and batch.guesses:
             self.draft_head.guess(step)
         embedded = self.words.embed(batch.tokens)

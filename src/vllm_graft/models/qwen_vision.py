@@ -102,7 +102,8 @@ class QwenVision:
         x = self._in_order(places) + F.linear(patches, self.patch_weight, self.patch_bias)
 
         grid = torch.meshgrid(*(torch.arange(n, device=self.device) for n in (rows, columns)), indexing="ij")
-        rotary = rotary_table((self._in_order(torch.stack(grid, -1))[..., None] * self.frequencies).flatten(1))
+        angles = (self._in_order(torch.stack(grid, -1))[..., None] * self.frequencies).flatten(1)
+        rotary = rotary_table(angles.cos(), angles.sin())
         attend = PagedAttention([Span(0, len(x), len(x), np.arange(tokens))], [spec], planner, Upload(self.device))
         cache = patches.new_empty((2, tokens, spec.block_size, spec.heads, spec.head_size))
         for block in self.blocks:

@@ -1,5 +1,6 @@
 """Puts our ops into the layers of one of vLLM's own models."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,16 +11,28 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_graft.kernels.ops import Ops
+from vllm_graft.kernels.pointwise import rotary_table
 
 Tensor = torch.Tensor
 
 
-def install(model: Any, ops: Ops, fused: bool) -> None:
+def install(model: Any, ops: Ops) -> None:
     for part in model.modules():
+        kind = type(part)
         if type(getattr(part, "quant_method", None)) is UnquantizedLinearMethod or isinstance(part, ParallelLMHead):
             _take_linear(part, ops)
-        elif fused:
-            _fuse(part, ops)
+        elif kind is RMSNorm and not getattr(part, "variance_size_override", None):
+            part.forward = functools.partial(_norm, part, ops)
+        elif kind is SiluAndMul:
+            part.forward = ops.gated
+        elif _is_plain_rotary(kind) and part.is_neox_style:
+            part.forward = _Rotation(part, ops)
+        elif hasattr(part, "w13_weight"):
+            part.routed_experts = ops.routed_experts
+
+
+def _is_plain_rotary(kind: type) -> bool:
+    return all(getattr(kind, name, None) is getattr(RotaryEmbedding, name) for name in ("forward", "forward_native"))
 
 
 def _take_linear(layer: Any, ops: Ops) -> None:
@@ -31,23 +44,23 @@ def _take_linear(layer: Any, ops: Ops) -> None:
     method.apply = lambda _, x, bias=None: ops.linear(x, weight, bias)
 
 
-def _fuse(part: Any, ops: Ops) -> None:
-    from vllm_graft.kernels.fused import rowwise
+def _norm(layer: Any, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+    if residual is None:
+        return ops.normed(x, layer.variance_epsilon, weight=layer.weight)
+    return ops.normed(residual, layer.variance_epsilon, x, layer.weight), residual
 
-    def norm(x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        if residual is None:
-            return rowwise.normed(x, part.variance_epsilon, weight=part.weight)
-        return rowwise.normed(residual, part.variance_epsilon, x, part.weight), residual
 
-    def rotate(positions: Tensor, *both: Tensor) -> list[Tensor]:
-        return [rowwise.rotate_(x.flatten(1), positions, part.cos_sin_cache, part.head_size).view_as(x) for x in both]
+class _Rotation:
+    """All layers pass the same tensor of positions, so its table is made once a step."""
 
-    kind = type(part)
-    if kind is RMSNorm and not getattr(part, "variance_size_override", None):
-        part._forward_method = norm
-    elif kind is SiluAndMul:
-        part._forward_method = ops.gated
-    elif getattr(kind, "forward_native", None) is RotaryEmbedding.forward_native and part.is_neox_style:
-        part._forward_method = rotate
-    elif hasattr(part, "w13_weight"):
-        part.routed_experts = ops.routed_experts
+    def __init__(self, layer: Any, ops: Ops) -> None:
+        self.angles, self.size, self.ops = layer.cos_sin_cache, layer.head_size, ops
+        self.positions: Tensor | None = None
+
+    def __call__(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        if positions is not self.positions:
+            cos, sin = self.angles.index_select(0, positions).chunk(2, -1)
+            self.positions, self.table = positions, rotary_table(cos, sin)
+        for x in (query, key):
+            self.ops.rotate_(x.view(len(x), -1, self.size), self.table)
+        return query, key

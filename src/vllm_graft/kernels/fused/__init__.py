@@ -18,6 +18,7 @@ def fused_ops(device: Device) -> Ops:
         linear=matvec.linear,
         gated=rowwise.gated,
         normed=rowwise.normed,
+        rotate_=rowwise.rotate_,
         sigmoid_gate_=rowwise.sigmoid_gate_,
         turn_and_store_=rowwise.turn_and_store_,
         routed_experts=routed,

@@ -105,21 +105,20 @@ def turn_and_store_(heads: Tensor, scales: Tensor, eps: float, rotary: Rotary, c
 
 @triton.jit
 def _rotate(
-    x: T, positions: T, table: T, STRIDE: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    x: T, cos: T, sin: T, STRIDE: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     HEADS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     dims = tl.arange(0, DIMS)[None, :]
-    angles, own = table + tl.load(positions + token) * 2 * PAIRS + dims, x + token * STRIDE + head * SIZE + dims
-    cos, sin, inside = wide(angles, dims < PAIRS), wide(angles + PAIRS, dims < PAIRS), (head < COUNT) & (dims < PAIRS)
+    at, own = (2 * token + 1) * PAIRS + dims, x + token * STRIDE + head * SIZE + dims
+    cosine, sine, inside = wide(cos + at, dims < PAIRS), wide(sin + at, dims < PAIRS), (head < COUNT) & (dims < PAIRS)
     first, second = wide(own, inside), wide(own + PAIRS, inside)
     tl.debug_barrier()
-    put(own, first * cos - second * sin, inside)
-    put(own + PAIRS, second * cos + first * sin, inside)
+    put(own, first * cosine - second * sine, inside)
+    put(own + PAIRS, second * cosine + first * sine, inside)
 
 
-def rotate_(x: Tensor, positions: Tensor, table: Tensor, size: int) -> Tensor:
-    """Turns [tokens, heads * size]. A position's row of `table` has its cosines, then its sines."""
-    count, pairs = x.shape[1] // size, table.shape[1] // 2
-    _rotate[len(x), triton.cdiv(count, 16)](x, positions, table, x.stride(0), count, size, pairs, 16, padded(pairs))
+def rotate_(x: Tensor, table: Rotary) -> Tensor:
+    (tokens, count, size), pairs = x.shape, table[0].shape[-1] // 2
+    _rotate[tokens, triton.cdiv(count, 16)](x, *table, x.stride(0), count, size, pairs, 16, padded(pairs))
     return x
