@@ -35,7 +35,7 @@ def card(monkeypatch):
 def test_what_may_hang_the_card_needs_a_flag(card, capsys):
     _, found = run(capsys)
     skipped = [name.split()[0] for name, result in found["checks"].items() if "--risky" in result["detail"]]
-    assert skipped == ["Triton", "Triton", "graph"]
+    assert skipped == ["Triton"] * 6 + ["graph"]
     assert found["recommended"] == ["VLLM_GRAFT_TRITON=0", "VLLM_GRAFT_GRAPHS=0", "-tp 4", "--dtype half"]
     assert "VLLM_GRAFT_TRITON=1" in run(capsys, "--risky")[1]["recommended"]
 

@@ -1,6 +1,7 @@
 """The `vllm-graft` command."""
 
 import argparse
+import errno
 import os
 import sys
 from pathlib import Path
@@ -54,7 +55,9 @@ def main(argv: list[str] | None = None) -> int:
                 patching.check(each)
         return max(_edit_tree(args.command, each) for each in trees)
     except (GraftError, OSError) as error:
-        print(f"vllm-graft: {error}", file=sys.stderr)
+        is_locked = isinstance(error, OSError) and error.errno == errno.EROFS
+        advice = "; work on a writable copy, or patch it when the image is built" if is_locked else ""
+        print(f"vllm-graft: {error}{advice}", file=sys.stderr)
         return 1
 
 

@@ -1,6 +1,7 @@
 """Whole models on the Triton ops, in the interpreter. On a GPU every other test runs them."""
 
 import pytest
+import torch
 
 from tests.support.trees import python
 
@@ -24,4 +25,11 @@ with drafting([prompt + oracle.greedy(folder, prompt, 5, ())[0]]):
 @pytest.mark.parametrize("name", ["llama", *(pytest.param(n, marks=pytest.mark.slow) for n in ("mixtral", "vision"))])
 def test_it_gives_transformers_tokens(name):
     result = python(CODE.format(name=name), VLLM_GRAFT_TRITON="1")
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has real graphs")
+def test_a_captured_batch_serves_later_steps():
+    result = python("from tests.support.graphs import check; check()", VLLM_GRAFT_TRITON="1")
     assert result.returncode == 0, result.stdout

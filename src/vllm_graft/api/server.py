@@ -53,7 +53,13 @@ def add_flags(original: Callable[[Any], Any], parser: Any) -> Any:
 
 async def run_server(_original: object, args: Any, **uvicorn_options: Any) -> None:
     with plain_errors():
-        await _run(args, uvicorn_options)
+        try:
+            await _run(args, uvicorn_options)
+        except Exception:
+            for child in multiprocessing.active_children():
+                if not child.daemon:  # the engine's process, for which Python would wait
+                    child.kill()
+            raise
 
 
 async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:

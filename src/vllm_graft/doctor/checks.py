@@ -19,7 +19,6 @@ from vllm_graft.kernels import experts, ops
 from vllm_graft.kernels.attention.partitioned import Partitioned
 from vllm_graft.kernels.attention.pregathered import Pregathered
 from vllm_graft.kernels.attention.problem import Problem, make_spec
-from vllm_graft.kernels.delta.recurrence import Recurrence
 from vllm_graft.kernels.delta.reference import reference
 from vllm_graft.kernels.delta.spec import Caches, Layers, Run, Walk
 from vllm_graft.kernels.sampling import Draw, sample
@@ -49,7 +48,15 @@ def attention(form: str, new: int, cached: int, **options: Any) -> Result:
     return problem.error(build, **options), wall_ms(functools.partial(problem.run, problem.build(build, **options)))
 
 
-def gated_delta(tokens: int) -> Result:
+def _ops(triton: bool) -> ops.Ops:
+    if not triton:
+        return ops.Ops()
+    from vllm_graft.kernels.fused import fused_ops
+
+    return fused_ops(KIND)
+
+
+def gated_delta(tokens: int, triton: bool = False) -> Result:
     small = torch.randn(1, 4, 2048), torch.randn(1, 8), torch.randn(1, 8)
     caches = torch.randn(1, 1, 3, 2048).to(DTYPE), torch.randn(1, 1, 8, 128, 128)
     projected, paths = (
@@ -61,16 +68,16 @@ def gated_delta(tokens: int) -> Result:
         taps, time_bias, log_rate = (each.to(device) for each in small)
         return Layers(taps, time_bias, log_rate, 128, 128, 1e-6), Caches(*(c.to(device, copy=True) for c in caches))
 
-    run = functools.partial(Recurrence(*paths, *on(DEVICE), Upload(DEVICE)), 0, projected.to(DEVICE))
+    run = functools.partial(_ops(triton).recurrence(*paths, *on(DEVICE), Upload(DEVICE)), 0, projected.to(DEVICE))
     return ops.relative_error(run(), reference(*paths, *on("cpu"), 0, projected)), wall_ms(run)
 
 
-def routed_experts(tokens: int) -> Result:
+def routed_experts(tokens: int, triton: bool = False) -> Result:
     shares, chosen = torch.randn(tokens, 64).topk(8)
     weights = [torch.randn(64, 256, 2048) / 45, torch.randn(64, 2048, 128) / 11]
     inputs = [torch.randn(tokens, 2048).to(DTYPE), chosen, shares.softmax(-1), *(each.to(DTYPE) for each in weights)]
     x, chosen, shares, gate_up, down = (each.to(DEVICE) for each in inputs)
-    run = functools.partial(experts.routed_experts, x, chosen, shares, gate_up, down)
+    run = functools.partial(_ops(triton).routed_experts, x, chosen, shares, gate_up, down)
     return ops.relative_error(run(), experts.reference(*inputs)), wall_ms(run)
 
 
@@ -145,6 +152,10 @@ CHECKS: dict[str, Callable[[], Result]] = {
     "all-reduce of 2,048": all_reduce,
     "Triton attention, 512 on 8,192": lambda: attention("prefill", 512, 8192),
     "Triton attention, decode at 65,536": lambda: attention("decode", 1, 65_535),
+    "Triton delta rule, 512 tokens": lambda: gated_delta(512, triton=True),
+    "Triton delta rule, decode": lambda: gated_delta(1, triton=True),
+    "Triton experts, 256 tokens": lambda: routed_experts(256, triton=True),
+    "Triton experts, decode": lambda: routed_experts(1, triton=True),
     "graph capture": graph,
 }
 

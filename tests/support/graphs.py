@@ -1,0 +1,43 @@
+"""A stand-in for CUDA graphs. A replay runs the batch as it was captured, so only its uploads' memory has changed."""
+
+from unittest import mock
+
+import torch
+
+from tests.support import oracle, tiny
+from tests.support.engine import assert_all_free, assert_like_transformers, drafting, start
+
+
+@torch.inference_mode()
+def capture(runner, *limits):
+    """Returns the shapes that have been replayed."""
+    model, replayed = runner.model, set()
+    with (
+        mock.patch.multiple(torch.cuda, CUDAGraph=mock.Mock, graph=mock.MagicMock(), graph_pool_handle=mock.Mock()),
+        mock.patch.object(model, "forward", lambda batch: torch.zeros(len(batch.tokens), len(model.norm))),
+    ):
+        runner.capture(*limits)
+    for shape, (graph, batch, logits) in runner._graphs.items():
+
+        def replay(shape=shape, batch=batch, logits=logits):
+            replayed.add(shape)
+            logits.copy_(model.logits(model.forward(batch), batch.logit_rows))
+
+        graph.replay = replay
+    return replayed
+
+
+def check():
+    sizes = {"max_num_seqs": 3, "num_speculative_tokens": 2, "max_model_len": 128, "max_num_batched_tokens": 64}
+    llm, prompts = (
+        start(folder := tiny.checkpoint("vision"), runs_ahead=True, **sizes),
+        [tiny.words(n, n) for n in (13, 2, 5)],
+    )
+    replayed = capture(llm.llm_engine.model_executor.driver_worker.runner, 3, 2, 128)
+    answers = [prompt + oracle.greedy(folder, prompt, 9, ())[0] for prompt in prompts]
+    with drafting(answers):
+        assert_like_transformers(llm, folder, [(prompt, ()) for prompt in prompts], count=9)
+        assert_like_transformers(llm, folder, [(prompts[2], ())], count=9)
+        assert assert_like_transformers(llm, folder, [(answers[0], ())], count=2)[0].num_cached_tokens == 16
+    assert {shape.sequences for shape in replayed} >= {1, 4} and any(shape.guesses for shape in replayed), replayed
+    assert_all_free(llm)

@@ -1,0 +1,100 @@
+"""A new user's mistakes each get one message that says what to do, and no traceback."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny
+from tests.support.server import serve
+from tests.support.trees import NO_NETWORK, environment, original_tree, python
+
+COMMAND = [sys.executable, "-m", "vllm_graft"]
+slow = pytest.mark.slow
+
+
+def message(*arguments, before=NO_NETWORK, **variables):
+    options = {"env": environment() | {"HF_HUB_OFFLINE": "1"} | variables, "text": True, "timeout": 200}
+    result = subprocess.run(
+        [*before, *COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
+    )
+    assert (result.returncode, "Traceback" in result.stdout) == (1, False), result.stdout
+    (line,) = (line for line in result.stdout.splitlines() if line.startswith("vllm-graft: "))
+    return line
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "advice"), [("/no/such/model", "there is no folder"), ("nobody/nothing", "cannot be downloaded")]
+)
+def test_no_such_model(model, advice):
+    assert advice in message("serve", model)
+
+
+@pytest.mark.parametrize(
+    ("lacking", "advice"),
+    [
+        pytest.param("config.json", "has no config.json", marks=slow),
+        pytest.param("*.safetensors", "is the download complete", marks=slow),
+        ("tokenizer*", "tokenizer"),
+    ],
+)
+def test_an_incomplete_folder(tmp_path, lacking, advice):
+    for path in Path(tiny.altered("dense", tmp_path)).glob(lacking):
+        path.unlink()
+    assert advice in message("serve", str(tmp_path))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("-tp 3", "divisible by tensor parallel size (3)"),
+        ("-tp 0", "must be 1 or more"),
+        ("--chat-template /no/file", "doesn't exist"),
+        ("--num-gpu-blocks-override 2 -tp 2", "fewer than --max-model-len"),
+    ],
+)
+def test_a_wrong_flag(flags, advice):
+    assert advice in message("serve", tiny.checkpoint("dense"), *flags.split())
+
+
+@slow
+def test_too_little_memory():
+    assert "out of memory" in message("serve", tiny.checkpoint("dense"), VLLM_CPU_KVCACHE_SPACE="900000")
+
+
+@slow
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert "another --host or --port" in message("serve", tiny.checkpoint("dense"), "--port", port, before=[])
+
+
+def test_a_read_only_tree(tmp_path):
+    tree = original_tree(tmp_path)
+    read_only = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -o bind,ro "$0" "$0" && exec "$@"',
+        tmp_path,
+    ]
+    assert "writable" in message("patch", "--tree", str(tree), before=read_only)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import atexit, sys; from vllm_graft.cli import main\n"
+    code += "atexit.register(lambda: print({'torch', 'vllm', 'numpy', 'openai'} & set(sys.modules))); main(['--help'])"
+    assert python(code).stdout.endswith("set()\n")
+
+
+@slow
+def test_start_up_logs_little():
+    with serve(tiny.checkpoint("vision")) as server:
+        lines = [line for line in server.log.splitlines() if line and not ("/health" in line or "Loading" in line)]
+    assert [line.partition("] ")[2].split()[0] for line in lines] == ["Device:", "Cache:", "Drafts:", "Serving"]
