@@ -79,7 +79,8 @@ def main():
     output, count = parser.parse_args().output, Counter()
     prefills = {new: [count(new, cached) for cached in CONTEXTS] for new in CHUNKS}
     decodes = {drafts: [count(1, cached, drafts) for cached in CONTEXTS] for drafts in TOKENS_A_STEP}
-    results = {"counts": {"decode": decodes[0][1], "with 2 drafts": decodes[2][1], "prefill 4,096": prefills[4096][0]}}
+    steps = {"decode at 4,096": (1, 4096), "with 2 drafts": (1, 4096, 2), "prefill 2,048": (2048, 0)}
+    results = {"counts": {name: count(*step) for name, step in steps.items()}}
     for name, prices in all_prices().items():
         figures = {"public entry": public_entry(prices), "ours": ours(prefills, decodes, prices)}
         results[name] = {who: {key: round(each, 1) for key, each in some.items()} for who, some in figures.items()}
