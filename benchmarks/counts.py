@@ -41,7 +41,7 @@ class _Counting(TorchDispatchMode):
         name, kwargs, counts = func.overloadpacket.__name__, kwargs or {}, self.counts
         if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             counts["host_reads"] += 1
-            return _skewed_picks(len(args[0]))
+            return skewed_picks(len(args[0]))
         result = func(*args, **kwargs)
         inputs, outputs = _tensors(args), _tensors(result)
         if not (any(each.is_meta for each in outputs) and is_launch(func, args, result)):
@@ -58,7 +58,7 @@ class _Counting(TorchDispatchMode):
         return result
 
 
-def _skewed_picks(tokens):
+def skewed_picks(tokens):
     """Eight of 256 experts, the busiest tenth of which gets a third of the picks, and the shared one."""
     rng = np.random.default_rng(0)
     scores = rng.normal(size=(tokens, 256)) + 0.45 * rng.normal(size=256)

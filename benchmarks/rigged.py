@@ -42,7 +42,7 @@ def take_orders(original, *args):
 @around(Drafter, "propose")
 def propose(original, drafter, most):
     original(drafter, most)  # for its cost
-    return [GUESS] * min(most, orders["drafts"])
+    return [GUESS if drafter._head_rates else 0] * min(most, orders["drafts"])
 
 
 def busiest_tenth(picks, experts):

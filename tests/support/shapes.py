@@ -47,6 +47,18 @@ SHAPES["27b"] = {name: value for name, value in _TEXT.items() if "expert" not in
     "linear_num_value_heads": 48,
     "intermediate_size": 17_408,
 }
+SHAPES["llama-8b"] = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 14_336,
+    "max_position_embeddings": 131_072,
+}
 
 
 def write_config(shape, folder, whole_vocabulary=False):
@@ -60,5 +72,5 @@ def write_config(shape, folder, whole_vocabulary=False):
         "vision_config": _TOWER | {"out_hidden_size": SHAPES[shape]["hidden_size"]},
         "image_token_id": tiny.IMAGE,
     }
-    (Path(folder) / "config.json").write_text(json.dumps(config))
+    (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape] if "model_type" in SHAPES[shape] else config))
     return str(folder)

@@ -11,7 +11,7 @@ HOPPER = {
     128: Tiles(Tile(128, 128, 8, 5, 1, bulk=True), Tile(16, 64, 4, 5, 2), Tile(128, 128, 8)),
     256: Tiles(Tile(128, 64, 8, 3, 1, bulk=True), Tile(16, 32, 4, 5, 2), Tile(128, 128, 8)),
 }
-# Not tuned: few rows need many programs with deep loads, and many rows the matrix units' largest shape.
+# Not measured yet; `python -m benchmarks.expert_tiles` finds the fastest.
 HOPPER_EXPERTS: ExpertTiles = {
     8: (MatmulTile(16, 32, 128, 4, 4), MatmulTile(16, 64, 128, 4, 4)),
     64: (MatmulTile(64, 64, 64, 4, 4), MatmulTile(64, 128, 64, 4, 4)),
