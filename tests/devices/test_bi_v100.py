@@ -60,6 +60,7 @@ def test_a_wrong_all_reduce_is_replaced_by_torchs(tmp_path):
 def test_the_series_fits_the_vendors_tree_and_serves_from_it(request, tmp_path, model, ranks):
     if not (given := request.config.getoption("--vendor-tree")):
         pytest.skip("needs --vendor-tree")
+    pytest.importorskip("triton", reason="the vendor's tree imports it")
     before = contents(tree := shutil.copytree(given, tmp_path / "vllm"))
     assert [main([command, "--tree", str(tree)]) for command in ("patch", "check")] == [0, 0]
     code = f"import vllm; assert {str(tree)!r} in vllm.__file__\n"

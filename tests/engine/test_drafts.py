@@ -85,12 +85,12 @@ def test_a_seeded_request_is_the_same_with_drafts_as_without(with_and_without, o
 
 def _chi_square(llm, folder):
     """Of four tokens, with drafts among them, against Transformers' chances. 15 degrees of freedom."""
-    prompt, allowed, seen = tiny.words(5, 0), [10, 20], collections.Counter()
-    with mock.patch.object(Drafter, "propose", lambda _, most: [20] * most):
+    prompt, allowed, seen = tiny.words(5, 0), [43, 53], collections.Counter()
+    with mock.patch.object(Drafter, "propose", lambda _, most: [53] * most):
         for _ in range(4):
-            outputs = generate(llm, [prompt], temperature=2.0, n=100, max_tokens=4, allowed_token_ids=allowed)
+            outputs = generate(llm, [prompt], temperature=1.5, n=100, max_tokens=4, allowed_token_ids=allowed)
             seen.update(map(tuple, tokens_of(outputs)))
-    expected = {tokens: 400 * chance for tokens, chance in oracle.chances(folder, prompt, allowed, 4, 2.0).items()}
+    expected = {tokens: 400 * chance for tokens, chance in oracle.chances(folder, prompt, allowed, 4, 1.5).items()}
     return sum((seen[tokens] - count) ** 2 / count for tokens, count in expected.items())
 
 

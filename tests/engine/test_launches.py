@@ -29,7 +29,8 @@ def llm(tmp_path_factory):
         config["text_config"] |= {"num_experts": 64, "num_key_value_heads": 1, "shared_expert_intermediate_size": 16}
         return config
 
-    with mock.patch("vllm_graft.kernels.packed.pack", lambda weight: weight):
+    # Under `Ops`, torch 2.1 cannot view weights that were made outside inference mode.
+    with mock.patch("vllm_graft.kernels.packed.pack", lambda weight: weight), torch.inference_mode():
         return start(tiny.altered("vision", tmp_path_factory.mktemp("model"), config=widened), load_format="dummy")
 
 

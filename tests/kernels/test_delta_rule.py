@@ -26,7 +26,7 @@ def assert_like_the_reference(ops, walks, runs, change=lambda projected: None):
     for layer, projected in enumerate(torch.randn(LAYERS, tokens, layers.width, device=DEVICE)):
         change(projected)
         expected = reference(walks, runs, layers, copies, layer, projected)
-        torch.testing.assert_close(form(layer, projected), expected, atol=2e-3, rtol=2e-3)
+        torch.testing.assert_close(form(layer, projected), expected, atol=6e-4, rtol=2e-3)
     torch.testing.assert_close(caches, copies, atol=2e-3, rtol=2e-3)
 
 

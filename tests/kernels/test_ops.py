@@ -26,8 +26,8 @@ def assert_close(found, expected):
     assert relative_error(found, expected.float()) < TOLERANCE[found.dtype] / 2
 
 
-def at_rms_1(x, eps):
-    return x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+def normed(x, eps):
+    return x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt() * x.shape[-1] ** -0.5
 
 
 @pytest.mark.parametrize(("rows", "count", "size"), [(1, 37, 24), (1, 9, 5120), (3, 16, 64)])
@@ -38,13 +38,13 @@ def test_linear(ops, rows, count, size):
 
 def test_norms_and_gates(ops):
     x, y, both = random(3, HIDDEN), random(4, HIDDEN)[1:], random(3, 2 * 1100)
-    assert_close(ops.normed(x, 0.5), at_rms_1(x, 0.5))
-    assert_close(ops.normed(total := x.clone(), 0.5, y, y[0]), at_rms_1(x + y, 0.5) * y[0])
+    assert_close(ops.normed(x, 0.5), normed(x, 0.5))
+    assert_close(ops.normed(total := x.clone(), 0.5, y, y[0]), normed(x + y, 0.5) * y[0])
     assert_close(total, x + y)
     stream = ops.residual(x, 0.5)
-    assert_close(stream.normed(), at_rms_1(x, 0.5))
+    assert_close(stream.normed(), normed(x, 0.5))
     for times in (1, 2):
-        assert_close(stream.normed(y), at_rms_1(x.float() + times * y.float(), 0.5))
+        assert_close(stream.normed(y), normed(x.float() + times * y.float(), 0.5))
     assert_close(ops.gated(both), F.silu(both[:, :1100].float()) * both[:, 1100:])
     gate, x = both.view(3, -1, 8)[:, -9:], random(3, 9, 8)
     assert_close(ops.sigmoid_gate_(x.clone(), gate), x * gate.float().sigmoid())
@@ -56,7 +56,7 @@ def test_queries_and_keys_are_normed_turned_and_stored(ops, queries, kv_heads, s
     heads, scales = random(3, 2 * turned, size), random(turned, size, dtype=torch.float32)
     angles, cache = random(3, pairs, dtype=torch.float32), random(2, 3, 16, kv_heads, size)
     expected, stored = heads.float().clone(), cache.float().clone()
-    x = at_rms_1(heads[:, :turned], 0.1) * scales * size**-0.5
+    x = normed(heads[:, :turned], 0.1) * scales
     turn = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.complex(angles.cos(), angles.sin())[:, None]
     expected[:, :turned] = torch.cat([turn.real, turn.imag, x[..., 2 * pairs :]], -1)
     stored.flatten(1, 2)[:, slots] = torch.stack(expected[:, queries : turned + kv_heads].chunk(2, 1))

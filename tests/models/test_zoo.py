@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import oracle, tiny
-from tests.support.engine import SMOLLM, TEXTS, assert_like_transformers, generate, start
+from tests.support.engine import SMOLLM, TEXTS, assert_like_transformers, generate, own_logprobs, start
 from vllm_graft.errors import UnsupportedError
 
 pytestmark = pytest.mark.floor
@@ -83,3 +83,13 @@ def test_an_option_that_cannot_work_is_refused_by_name(options, named):
 def test_a_model_that_cannot_work_is_refused_by_name(tmp_path, change, named):
     with pytest.raises(UnsupportedError, match=named):
         start(tiny.altered("llama", tmp_path, config=lambda config: config | change))
+
+
+@pytest.mark.floor
+@pytest.mark.parametrize("name", ["llama", "vision"])
+def test_bfloat16_on_a_cpu_stays_close_to_float32(name):
+    folder, prompt = tiny.checkpoint(name), tiny.words(100, 0)
+    (output,) = generate(start(folder, dtype="bfloat16"), [prompt], prompt_logprobs=0)
+    ours = torch.tensor(own_logprobs(prompt[1:], output.prompt_logprobs[1:]))
+    assert output.outputs[0].finish_reason == "length"
+    assert (ours - torch.tensor(oracle.prompt_logprobs(folder, prompt, "float32"))).abs().mean() < 0.1

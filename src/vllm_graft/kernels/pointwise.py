@@ -1,6 +1,7 @@
 """Norms, gates and rotary embeddings in few launches. They compute in float32, since squares overflow float16.
 
-Qwen's norms need no weight: the model folds it into the matrix that follows.
+A norm gives rows a length of 1, not an RMS of 1, which saves a launch. So its weight includes the root of its size.
+Qwen folds that weight into the matrix that follows.
 """
 
 import functools
@@ -22,20 +23,19 @@ def length(x: Tensor, eps: float) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).hypot_(_constant(eps**0.5, x.device))
 
 
-def _at_rms_1(x: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty(x.shape, dtype=dtype)
-    return torch.addcdiv(_constant(0.0, x.device), x, lengths, value=x.shape[-1] ** 0.5, out=out)
+def _divided(x: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.div(x, lengths, out=x.new_empty(x.shape, dtype=dtype))
 
 
 def normed(x: Tensor, eps: float, addend: Tensor | None = None, weight: Tensor | None = None) -> Tensor:
     """`addend` is first added to `x`, in place."""
-    out = _at_rms_1(x, length(x if addend is None else x.add_(addend), eps * x.shape[-1]), x.dtype)
+    out = _divided(x, length(x if addend is None else x.add_(addend), eps * x.shape[-1]), x.dtype)
     return out if weight is None else out.mul_(weight)
 
 
 def gated_norm_(x: Tensor, gate: Tensor, eps: float, out: Tensor) -> None:
     """`eps` is added to the sum of squares. Uses `x` as scratch space."""
-    torch.addcmul(_constant(0.0, x.device), x.div_(length(x, eps)), gate, value=x.shape[-1] ** 0.5, out=out)
+    torch.mul(x.div_(length(x, eps)), gate, out=out)
 
 
 class Residual:
@@ -50,7 +50,7 @@ class Residual:
         """The stream after adding to it, in the type that it started from."""
         if addend is not None:
             self._sum.add_(addend)
-        return _at_rms_1(self._sum, torch.linalg.vector_norm(self._padded, dim=-1, keepdim=True), self.dtype)
+        return _divided(self._sum, torch.linalg.vector_norm(self._padded, dim=-1, keepdim=True), self.dtype)
 
 
 def gated(gate_up: Tensor) -> Tensor:

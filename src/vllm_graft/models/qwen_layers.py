@@ -32,8 +32,8 @@ class Step:
 
 
 def norm_weight(weights: Checkpoint, name: str, size: int) -> Tensor:
-    """Stored as its distance from 1."""
-    return weights.read(f"{name}.weight", (size,), dtype=torch.float32) + 1
+    """For rows of length 1. It is stored as its distance from 1."""
+    return (weights.read(f"{name}.weight", (size,), dtype=torch.float32) + 1) * size**0.5
 
 
 class Layer:
@@ -80,7 +80,7 @@ class GatedAttention:
         self.output = weights.read(f"{name}.o_proj.weight", (hidden, heads * size), own, dim=1)
         self.spec = spec = Spec(len(query) // size, len(key) // size, size, block_size, weights.dtype, size**-0.5)
         q_norm, k_norm = (norm_weight(weights, f"{name}.{part}_norm", size) for part in "qk")
-        self.scales = torch.stack([q_norm] * spec.heads + [k_norm] * spec.kv_heads) * size**0.5
+        self.scales = torch.stack([q_norm] * spec.heads + [k_norm] * spec.kv_heads)
         self.number, self.eps = number, config.rms_norm_eps
 
     def store(self, x: Tensor, step: Step) -> Tensor:
@@ -116,7 +116,7 @@ class GatedDeltaNet:
         self.projection, self.number = torch.cat(parts), number
         norm = weights.read(f"{name}.norm.weight", (value_size,), dtype=torch.float32)
         self.output = weights.read(f"{name}.out_proj.weight", (hidden, values), own_values, dim=1)
-        self.output.view(hidden, -1, value_size).mul_(norm)
+        self.output.view(hidden, -1, value_size).mul_(norm * value_size**0.5)
         taps = weights.read(f"{name}.conv1d.weight", (2 * keys + values, 1, width), *channels, dtype=torch.float32)
         per_head = (weights.read(f"{name}.{n}", (heads,), own_heads, dtype=torch.float32) for n in ("dt_bias", "A_log"))
         self.small_weights = taps[:, 0].T, *per_head

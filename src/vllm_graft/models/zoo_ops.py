@@ -22,7 +22,9 @@ def install(model: Any, ops: Ops) -> None:
         if type(getattr(part, "quant_method", None)) is UnquantizedLinearMethod or isinstance(part, ParallelLMHead):
             _take_linear(part, ops)
         elif kind is RMSNorm and not getattr(part, "variance_size_override", None):
-            part.forward = functools.partial(_norm, part, ops)
+            part.forward = functools.partial(
+                _norm, ops, part.variance_epsilon, part.weight.float() * len(part.weight) ** 0.5
+            )
         elif kind is SiluAndMul:
             part.forward = ops.gated
         elif _is_plain_rotary(kind) and part.is_neox_style:
@@ -44,10 +46,12 @@ def _take_linear(layer: Any, ops: Ops) -> None:
     method.apply = lambda _, x, bias=None: ops.linear(x, weight, bias)
 
 
-def _norm(layer: Any, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+def _norm(
+    ops: Ops, eps: float, weight: Tensor, x: Tensor, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
     if residual is None:
-        return ops.normed(x, layer.variance_epsilon, weight=layer.weight)
-    return ops.normed(residual, layer.variance_epsilon, x, layer.weight), residual
+        return ops.normed(x, eps, weight=weight)
+    return ops.normed(residual, eps, x, weight), residual
 
 
 class _Rotation:

@@ -29,7 +29,8 @@ def reference(
             correction = beta.sigmoid()[:, None] * (v.view(heads, -1) - torch.einsum("hk,hkv->hv", k, state))
             state = state + torch.einsum("hk,hv->hkv", k, correction)
             read = torch.einsum("hk,hkv->hv", q * layers.key_size**-0.5, state)
-            out.append((read * (read.square().mean(-1, keepdim=True) + layers.eps).rsqrt()).flatten() * F.silu(gate))
+            read = read * (read.square().mean(-1, keepdim=True) + layers.eps).rsqrt() * layers.value_size**-0.5
+            out.append(read.flatten() * F.silu(gate))
             for slot in (slot for at, slot in saves if at == done):
                 caches.histories[layer, slot], caches.states[layer, slot] = history, state
     return torch.stack(out)

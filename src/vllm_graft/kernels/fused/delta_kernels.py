@@ -61,8 +61,8 @@ def _decay_and_beta(
 
 
 @triton.jit
-def _gated_norm(read: T, gates: T, out: T, mask: T, eps: T, VALUE: tl.constexpr) -> None:
-    factor = 1 / tl.sqrt((tl.sum(read * read, 1) + eps) / VALUE)
+def _gated_norm(read: T, gates: T, out: T, mask: T, eps: T) -> None:
+    factor = 1 / tl.sqrt(tl.sum(read * read, 1) + eps)
     put(out, read * factor[:, None] * silu(wide(gates, mask)), mask)
 
 
@@ -91,7 +91,7 @@ def step(
         read = tl.sum(state * q[:, None], 0)[None, :]
         tl.store(own + tl.load(saves + (first_save + at) * 3 + 1) * (HEADS * KEY * VALUE), state, inside)
         gates, target = rows + at * WIDTH + CHANNELS, out + (first_row + at) * (HEADS * VALUE)
-        _gated_norm(read, gates + head * VALUE + values, target + head * VALUE + values, values < VALUE, eps, VALUE)
+        _gated_norm(read, gates + head * VALUE + values, target + head * VALUE + values, values < VALUE, eps)
 
 
 @triton.jit
@@ -208,7 +208,7 @@ def finish(
     values = tl.arange(0, VALUES)[None, :]
     at, inside = heads * VALUE + values, (heads < HEADS) & (values < VALUE)
     own = wide(read + (token * HEADS + heads) * VALUES + values, inside)
-    _gated_norm(own, projected + token * WIDTH + CHANNELS + at, out + token * (HEADS * VALUE) + at, inside, eps, VALUE)
+    _gated_norm(own, projected + token * WIDTH + CHANNELS + at, out + token * (HEADS * VALUE) + at, inside, eps)
 
 
 @triton.jit(do_not_specialize=["tokens", "slots"])

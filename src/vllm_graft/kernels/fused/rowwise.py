@@ -19,7 +19,7 @@ def _add_and_norm(stream: T, addend: T, weight: T, out: T, eps: T, SIZE: tl.cons
     x = wide(stream + at, inside)
     if addend is not None:
         x += wide(addend + at, inside)
-    factor = 1 / tl.sqrt(tl.sum(x * x, 0) / SIZE + eps)
+    factor = 1 / tl.sqrt(tl.sum(x * x, 0) + eps * SIZE)
     if addend is not None:
         put(stream + at, x, inside)
     if weight is not None:
