@@ -100,7 +100,7 @@ SYMPTOMS = {
         with serve(tiny.checkpoint("dense"), "--disable-frontend-multiprocessing", env=variables) as server:
             assert server.post("/v1/completions", {"prompt": SLEEPS, "max_tokens": 1}).status_code == 200""",
     "torch_experts": "like_transformers('mixtral')",
-    "torch_ops": "like_transformers('llama')",
+    "torch_ops": "like_transformers('gemma2')",
     "tune_tiles": """
         os.environ["VLLM_GRAFT_TRITON"] = "1"
         import dataclasses
