@@ -21,8 +21,9 @@ def message(*arguments, before=NO_NETWORK, **variables):
         [*before, *COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
     )
     assert (result.returncode, "Traceback" in result.stdout) == (1, False), result.stdout
-    (line,) = (line for line in result.stdout.splitlines() if line.startswith("vllm-graft: "))
-    return line
+    lines = [line for line in result.stdout.splitlines() if "vllm-graft: " in line or "Stopping: " in line]
+    assert len(lines) == 1, result.stdout
+    return lines[0]
 
 
 @slow

@@ -15,6 +15,7 @@ from vllm.logger import init_logger
 from vllm.utils import cuda_device_count_stateless
 
 from vllm_graft.engine.config import takes_own_engine
+from vllm_graft.engine.logs import explained
 from vllm_graft.errors import UnsupportedError
 
 logger = init_logger("vllm.graft")
@@ -82,6 +83,7 @@ def _watch_actors(executor: Callable[[], Any]) -> None:
 
 
 def die(cause: str) -> NoReturn:
-    logger.critical("Stopping: %s", cause)
+    if not explained.is_set():
+        logger.critical("Stopping: %s", cause)
     logging.shutdown()
     os._exit(1)

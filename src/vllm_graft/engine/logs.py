@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
 
 import torch
@@ -22,6 +24,7 @@ _SUPERSEDED = {  # files of vLLM whose information is about parts that ours repl
 }
 _MEMORY_ADVICE = "out of memory: free the device, raise -tp, or lower --max-model-len or --swap-space. "
 _IRRELEVANT = ("Failed to import from vllm._C", "embedding_mode is False", "Prefix cache hit", "`torch_dtype` is dep")
+explained = threading.Event()  # this process has said why it ends
 
 
 def _debugging() -> bool:
@@ -53,7 +56,10 @@ def plain_errors() -> Iterator[None]:
         if _debugging():
             raise
         advice = "" if isinstance(error, GraftError | ValueError | OSError) else _MEMORY_ADVICE
-        raise SystemExit(f"vllm-graft: {advice}{error}") from None
+        # Now, not at exit: Python ends the other ranks first, and their death ends this process.
+        print(f"vllm-graft: {advice}{error}", file=sys.stderr, flush=True)
+        explained.set()
+        raise SystemExit(1) from None
 
 
 def plainly(original: Callable[..., None], *args: object) -> None:
