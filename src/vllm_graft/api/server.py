@@ -32,6 +32,7 @@ from vllm_graft.errors import UnsupportedError
 
 logger = init_logger("vllm.graft")
 
+_WATCH_S = 0.2
 _ENDPOINTS: dict[str, tuple[Any, Any]] = {
     "/v1/chat/completions": (protocol.ChatRequest, chat),
     "/v1/completions": (protocol.CompletionRequest, completions),
@@ -56,6 +57,7 @@ async def run_server(_original: object, args: Any, **uvicorn_options: Any) -> No
         try:
             await _run(args, uvicorn_options)
         except Exception:
+            await asyncio.sleep(2 * _WATCH_S)  # if the engine's process has ended, `_watch_start` is to report it
             for child in multiprocessing.active_children():
                 if not child.daemon:  # the engine's process, for which Python would wait
                     child.kill()
@@ -112,8 +114,10 @@ def _app(service: Service, args: Any) -> Any:
 async def _watch_start() -> None:
     """An engine's process that cannot start says why. vLLM would notice ten seconds later, with a traceback."""
     children = multiprocessing.active_children()
-    while not any(child.exitcode == 1 for child in children):
-        await asyncio.sleep(0.2)
+    while not (codes := [child.exitcode for child in children if not child.is_alive()]):
+        await asyncio.sleep(_WATCH_S)
+    if codes != [1]:
+        die(f"the engine's process ended with status {codes[0]}; -9 usually means too little memory")
     os._exit(1)
 
 
@@ -121,5 +125,5 @@ async def _watch(engine: Any) -> None:
     """A slow step is no sign of death. An exception that escapes the engine is, and so is a process that has ended."""
     children = multiprocessing.active_children()
     while not engine.errored and all(child.is_alive() for child in children):
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(_WATCH_S)
     die("the engine has stopped; the lines above say why")
