@@ -8,7 +8,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
 from vllm_graft.kernels.ops import Ops
 from vllm_graft.kernels.pointwise import rotary_table
@@ -19,8 +19,10 @@ Tensor = torch.Tensor
 def install(model: Any, ops: Ops) -> None:
     for part in model.modules():
         kind = type(part)
-        if type(getattr(part, "quant_method", None)) is UnquantizedLinearMethod or isinstance(part, ParallelLMHead):
-            _take_linear(part, ops)
+        if type(getattr(part, "quant_method", None)) is UnquantizedLinearMethod:
+            part.weight = torch.nn.Parameter(_take_linear(part.quant_method, part.weight, ops), requires_grad=False)
+        elif isinstance(part, ParallelLMHead) and type(part.linear_method) is UnquantizedEmbeddingMethod:
+            _take_linear(part.linear_method, part.weight, ops)  # its weight stays, as the embedding may share it
         elif kind is RMSNorm and not getattr(part, "variance_size_override", None):
             part.forward = functools.partial(
                 _norm, ops, part.variance_epsilon, part.weight.float() * len(part.weight) ** 0.5
@@ -37,13 +39,10 @@ def _is_plain_rotary(kind: type) -> bool:
     return all(getattr(kind, name, None) is getattr(RotaryEmbedding, name) for name in ("forward", "forward_native"))
 
 
-def _take_linear(layer: Any, ops: Ops) -> None:
-    if isinstance(layer, ParallelLMHead):  # which may share its weight with the embedding
-        method, weight = layer.linear_method, ops.pack(layer.weight.data)
-    else:
-        method, weight = layer.quant_method, ops.pack(layer.weight.data)
-        layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-    method.apply = lambda _, x, bias=None: ops.linear(x, weight, bias)
+def _take_linear(method: Any, weight: Tensor, ops: Ops) -> Tensor:
+    packed = ops.pack(weight.data)
+    method.apply = lambda _, x, bias=None: ops.linear(x, packed, bias)
+    return packed
 
 
 def _norm(
