@@ -206,3 +206,12 @@ def test_fixed_launches_do_not_depend_on_the_lengths():
         built = problem(spec, sizes).build(Tiled, tile=Tile(16, 64, 4), multiprocessors=8, fixed=True)
         launches.add((built.jobs.shape, built.merges.shape, built.part_count, built.used_rows))
     assert len(launches) == 1
+
+
+@needs_triton
+def test_a_fixed_launch_does_not_count_on_neighbouring_blocks():
+    from vllm_graft.kernels.attention.tiled import Tiled
+
+    case = problem(make_spec(dtype=torch.float16), [(8, 0)], shuffled=False)
+    options = {"tile": Tile(128, 64, 8, 3, bulk=True), "multiprocessors": 1}
+    assert [case.build(Tiled, **options, fixed=fixed).bulk for fixed in (False, True)] == [True, False]

@@ -18,7 +18,7 @@ pytestmark = each_form
 
 
 def random(*shape, dtype=DTYPE):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+    return torch.randn(shape, generator=torch.Generator(DEVICE).manual_seed(sum(shape)), device=DEVICE).to(dtype)
 
 
 def assert_close(found, expected):
@@ -30,7 +30,9 @@ def normed(x, eps):
     return x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt() * x.shape[-1] ** -0.5
 
 
-@pytest.mark.parametrize(("rows", "count", "size"), [(1, 37, 24), (1, 9, 5120), (3, 16, 64)])
+@pytest.mark.parametrize(
+    ("rows", "count", "size"), [(1, 37, 24), (3, 9, 5120), (2, 5, 4096), (4, 600, 64), (5, 16, 64)]
+)
 def test_linear(ops, rows, count, size):
     x, weight = random(rows, size), random(count, size)
     assert_close(ops.linear(x, weight), x.float() @ weight.float().T)
@@ -67,15 +69,15 @@ def test_queries_and_keys_are_normed_turned_and_stored(ops, queries, kv_heads, s
     assert_close(cache, stored)
 
 
-def _experts():
-    count, width, picks = (32, 512, 8) if ON_GPU else (6, 40, 2)
+def _experts(many=False):
+    count, width, picks = (256 if many else 32, 512, 8) if ON_GPU else (64 if many else 6, 40, 2)
     weights = random(count + 2, 2 * width, HIDDEN) * HIDDEN**-0.5, random(count + 2, HIDDEN, width) * width**-0.5
     return experts.Experts(random(count + 8, HIDDEN) * HIDDEN**-0.5, *weights, picks, shared=2)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 40, 230])
+@pytest.mark.parametrize("tokens", [1, 3, 4, 40, 230])
 def test_a_mixture_of_experts(ops, tokens):
-    x, layer = random(tokens, HIDDEN), _experts()
+    x, layer = random(tokens, HIDDEN), _experts(many=tokens == 3)
     scores = ops.linear(x, layer.router).float()
     best, chosen = scores[:, : layer.routed].topk(layer.picks + 1)
     clear = best[:, -2] > best[:, -1]  # a tie for the last pick may go either way

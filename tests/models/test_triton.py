@@ -13,7 +13,7 @@ from tests.support.engine import assert_like_transformers, drafting, start
 from vllm_graft.kernels.fused import matvec, rowwise
 
 llm, prompt = start(folder := tiny.checkpoint({name!r}), max_num_batched_tokens=24), tiny.words(35, 0)
-kernels = matvec._linear, rowwise._add_and_norm, rowwise._rotate if {name!r} in tiny.ZOO else rowwise._turn_and_store
+kernels = matvec._multiply, rowwise._add_and_norm, rowwise._rotate if {name!r} in tiny.ZOO else rowwise._turn_and_store
 runs = [mock.patch.object(kernel, "run", wraps=kernel.run).start() for kernel in kernels]
 assert_like_transformers(llm, folder, [(prompt, ())], count=3)
 assert all(run.called for run in runs)

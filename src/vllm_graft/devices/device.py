@@ -31,6 +31,7 @@ class Device:
     shared_memory: int = 48 * 1024  # bytes for one program; every CUDA device has this much
     tiles: Mapping[int, Tiles] = field(default_factory=dict)  # by the largest head size served, for 16-bit types
     expert_tiles: ExpertTiles | None = None  # for 16-bit types
+    chains_kernels: bool = False  # a kernel can start before the last has ended
     triton_off: str | None = None  # why Triton is not tried unless the user asks
     graphs: bool | None = False  # unless the user says otherwise; None if they cannot be had
     bfloat16: bool = True

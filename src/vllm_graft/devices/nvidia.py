@@ -35,6 +35,7 @@ def describe() -> Device:
         shared_memory=getattr(card, "shared_memory_per_block_optin", Device.shared_memory),  # torch 2.6 on
         tiles=HOPPER if card.major == 9 else OTHERS if card.major >= 8 else {},  # older cards need far more memory
         expert_tiles=HOPPER_EXPERTS if card.major == 9 else None,
+        chains_kernels=card.major >= 9,
         graphs=True,
         bfloat16=card.major >= 8,
     )

@@ -23,6 +23,8 @@ from vllm_graft.kernels.attention.spec import Form, Span, Spec
 from vllm_graft.kernels.ops import Ops, checked
 from vllm_graft.kernels.upload import FixedUpload, Upload
 
+_DECODE_TILES = 2  # for a few drafts; the second finds its keys in the L2 cache
+
 
 class Forms:
     def __init__(self, device: Device) -> None:
@@ -71,7 +73,7 @@ class Forms:
             from vllm_graft.kernels.attention.tiled import Tiled
 
             chosen = self._tiles(spec.head_size, spec.dtype.itemsize)
-            groups = _grouped(spans, lambda count: count <= max(1, chosen.decode.rows // spec.group))
+            groups = _grouped(spans, lambda count: count <= _DECODE_TILES * max(1, chosen.decode.rows // spec.group))
             options = self.device.multiprocessors, isinstance(upload, FixedUpload)
             return [
                 Tiled(some, spec, upload, chosen.decode if short else chosen.prefill, *options)

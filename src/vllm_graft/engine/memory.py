@@ -52,7 +52,8 @@ class Rehearsal:
     def each_kernel(self) -> list[Plan]:
         """Short steps that reach every variant of the Triton kernels, so that no request waits for the compiler."""
         steps = [[self.work(1, 8192), self.work(40, 8192)], [self.work(40, 64, neighbours=True)]]
-        steps += [[self.work(4**power, 4**power)] for power in range(7)]  # one row, and each class of expert tiles
+        steps += [[self.work(1, 1)] * count for count in range(1, 1 + min(4, self.tokens))]  # matrices times a few rows
+        steps += [[self.work(4**power, 4**power)] for power in range(2, 7)]  # each class of expert tiles
         return [Plan(work) for work in steps] + [self.drafting(1, 1, 64)] * bool(self.most_drafts and self.tokens > 1)
 
     def worst(self) -> list[Plan]:

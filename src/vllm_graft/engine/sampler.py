@@ -5,7 +5,7 @@ gives, and never which.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from vllm.sequence import Logprob
 from vllm_graft.engine.plan import Work
 from vllm_graft.engine.rules import Sampling
 from vllm_graft.engine.runner import Output
-from vllm_graft.kernels.sampling import Draw, sample
+from vllm_graft.kernels.sampling import Draw
 
 Logprobs = dict[int, Logprob]
+Sample = Callable[[torch.Tensor, list[Draw]], torch.Tensor]
+_LARGEST = 1e30  # of a logit after the rules, so that it survives the least temperature
 
 
 @dataclass
@@ -33,7 +35,9 @@ class _Row(NamedTuple):
     ahead: int | None  # the drafts before it; None in the middle of a prompt
 
 
-def sample_step(output: Output, work: list[Work], rules: list[Sampling]) -> list[Iterator[Sampled]] | str:
+def sample_step(
+    output: Output, work: list[Work], rules: list[Sampling], sample: Sample
+) -> list[Iterator[Sampled]] | str:
     """Each sequence's new tokens. It must take one before it asks for the next. Text is why the step failed."""
     assert output.logits is not None
     logits, each, rows = output.logits, 1 + work[0].drafts, []
@@ -41,7 +45,7 @@ def sample_step(output: Output, work: list[Work], rules: list[Sampling]) -> list
     for item, rule, end in zip(work, rules, ends):
         ready = item.position + len(item.tokens) >= len(rule.sequence.tokens)
         rows += [_Row(end - each + ahead, rule, ahead if ready else None) for ahead in range(each)]
-    results, sent = _draw(logits, rows, output.tokens if each > 1 else None)
+    results, sent = _draw(sample, logits, rows, output.tokens if each > 1 else None)
     if any(result.token == -1 for result in results):
         return "the logits are not finite"
 
@@ -53,34 +57,36 @@ def sample_step(output: Output, work: list[Work], rules: list[Sampling]) -> list
             scoring = logits[end - item.logits + first - item.position :][: len(targets)]
             result.prompt_logprobs = _logprobs(scoring, targets, [rule.params.prompt_logprobs] * len(targets))
     shares = (slice(first, first + each) for first in range(0, len(rows), each))
-    return [_verified(logits, rows[own], results[own], sent[own][1:]) for own in shares]
+    return [_verified(sample, logits, rows[own], results[own], sent[own][1:]) for own in shares]
 
 
 def accepts(draft: int, drawn: int | None) -> bool:
     return draft == drawn
 
 
-def _verified(logits: torch.Tensor, rows: list[_Row], results: list[Sampled], drafts: list[int]) -> Iterator[Sampled]:
+def _verified(
+    sample: Sample, logits: torch.Tensor, rows: list[_Row], results: list[Sampled], drafts: list[int]
+) -> Iterator[Sampled]:
     """A rule can depend on the tokens just accepted, so a row that has any is drawn anew when its turn comes."""
     yield (result := results[0])
     for row, draft, drawn_already in zip(rows[1:], drafts, results[1:]):
         if not accepts(draft, result.token):
             return
-        ruled = row.rule.adjusts or row.rule.guide.constrains
-        yield (result := _draw(logits, [row._replace(ahead=0)])[0][0] if ruled else drawn_already)
+        yield (result := _draw(sample, logits, [row._replace(ahead=0)])[0][0] if _has_rules(row) else drawn_already)
 
 
-def _draw(logits: torch.Tensor, rows: list[_Row], sent: torch.Tensor | None = None) -> tuple[list[Sampled], list[int]]:
+def _has_rules(row: _Row) -> bool:
+    return row.rule.adjusts or row.rule.guide.constrains
+
+
+def _draw(
+    sample: Sample, logits: torch.Tensor, rows: list[_Row], sent: torch.Tensor | None = None
+) -> tuple[list[Sampled], list[int]]:
     """Logprobs are the model's own, before any rule. The token is -1 for bad logits. Reads `sent` back as well."""
-    own = _picked(logits, rows).to(torch.float32, copy=True)
-    finite = own.amax(-1).isfinite()
-    for number, (_, rule, ahead) in enumerate(rows):
-        if ahead == 0 and rule.adjusts:
-            rule.adjust(own[number])
-        if ahead == 0 and rule.guide.constrains:
-            rule.guide.constrain(own[number])
+    own = _picked(logits, rows)
+    if rules := [(number, row.rule) for number, row in enumerate(rows) if row.ahead == 0 and _has_rules(row)]:
+        own = _ruled(own, rules)
     tokens = sample(own, [Draw() if ahead is None else rule.draw(ahead) for _, rule, ahead in rows])
-    tokens = torch.where(finite, tokens, -1)
     read = (tokens if sent is None else torch.cat([tokens, sent])).tolist()
     results = [Sampled(None if row.ahead is None and token >= 0 else token) for row, token in zip(rows, read)]
 
@@ -92,6 +98,18 @@ def _draw(logits: torch.Tensor, rows: list[_Row], sent: torch.Tensor | None = No
     return results, read[len(rows) :]
 
 
+def _ruled(logits: torch.Tensor, rules: list[tuple[int, Sampling]]) -> torch.Tensor:
+    """A copy, with each rule applied to its row. No rule makes a row bad, or hides that it is."""
+    own = logits.to(torch.float32, copy=True)
+    zero_or_nan = own.amax(-1, keepdim=True).mul_(0)
+    for number, rule in rules:
+        if rule.adjusts:
+            rule.adjust(own[number])
+        if rule.guide.constrains:
+            rule.guide.constrain(own[number])
+    return own.clamp_(-_LARGEST, _LARGEST).add_(zero_or_nan)
+
+
 def _picked(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
     first, last = rows[0].number, rows[-1].number
     if last - first + 1 == len(rows):
@@ -99,9 +117,10 @@ def _picked(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
     return logits[torch.tensor([row.number for row in rows]).to(logits.device, non_blocking=True)]
 
 
-def rehearse(logits: torch.Tensor, rows: int) -> None:
-    """Takes as much memory as `sample_step` can for these logits."""
-    sample(logits[:rows].to(torch.float32, copy=True), [Draw(1.0, top_p=0.5, min_p=0.1)] * rows)
+def rehearse(sample: Sample, logits: torch.Tensor, rows: int) -> None:
+    """Takes as much memory as `sample_step` can for these logits, and runs the same kernels."""
+    for own in (logits[:rows], _ruled(logits[:rows], [])):
+        sample(own, [Draw(1.0, top_p=0.5, min_p=0.1)] * rows)
     _logprobs(logits, [0] * len(logits), [1] * len(logits))
 
 

@@ -155,7 +155,8 @@ class Engine(LLMEngine):
         return step
 
     def _sample(self, step: Step, output: Output) -> list[Iterator[Sampled]] | str:
-        return sample_step(output, step.plan.work, [self._choices[sequence].sampling for sequence in step.sequences])
+        rules = [self._choices[sequence].sampling for sequence in step.sequences]
+        return sample_step(output, step.plan.work, rules, self._worker.runner.forms.ops.sample)
 
     def _settle(self, step: Step, results: list[Iterator[Sampled]] | str) -> tuple[list[Request], list[RequestOutput]]:
         """Returns the requests that have news, and the outputs of those that failed."""

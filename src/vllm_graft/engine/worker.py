@@ -150,7 +150,7 @@ class Worker:
     def _rehearse(self, plans: list[Plan]) -> None:
         for plan in plans:
             if (logits := self.runner.run(plan).logits) is not None:
-                sampler.rehearse(logits, sum(1 + work.drafts for work in plan.work))
+                sampler.rehearse(self.runner.forms.ops.sample, logits, sum(1 + work.drafts for work in plan.work))
             del logits
 
     @devices.inferring

@@ -1,13 +1,13 @@
 """The ops that a model is made of, in their torch forms. A vendor's library or Triton may replace some."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from vllm_graft.kernels import pointwise
+from vllm_graft.kernels import pointwise, sampling
 from vllm_graft.kernels.delta.recurrence import Recurrence
 from vllm_graft.kernels.experts import Mixture, routed_experts
 
@@ -25,6 +25,7 @@ class Ops:
     sigmoid_gate_: Callable[[Tensor, Tensor], Tensor] = pointwise.sigmoid_gate_
     turn_and_store_: Callable[..., None] = pointwise.turn_and_store_
     routed_experts: Callable[..., Tensor] = routed_experts
+    sample: Callable[[Tensor, Sequence[sampling.Draw]], Tensor] = sampling.checked_sample
     # These are made once a step.
     residual: Callable[..., Any] = pointwise.Residual
     mixture: Callable[..., Any] = Mixture

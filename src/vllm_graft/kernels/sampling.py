@@ -1,4 +1,4 @@
-"""Sampling from rows of float32 logits, with no host read."""
+"""Sampling from rows of logits, with no host read."""
 
 import math
 from collections.abc import Sequence
@@ -17,8 +17,15 @@ class Draw(NamedTuple):
     seed: int | None = None  # the same seed gives a row the same noise, whatever else is in the batch
 
 
+def checked_sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+    """The token is -1 for a row whose best logit is not finite. Leaves `logits`, which may have any type, as it is."""
+    own = logits.to(torch.float32, copy=True)
+    finite = own.amax(-1).isfinite()
+    return torch.where(finite, sample(own, draws), -1)
+
+
 def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-    """One token for each row. Uses `logits` as scratch space."""
+    """One token for each row. Uses `logits`, in float32, as scratch space."""
     if not any(draw.temperature for draw in draws):
         return logits.argmax(-1)
 

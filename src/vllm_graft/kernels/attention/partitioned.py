@@ -52,7 +52,7 @@ class Partitioned:
         table, table_starts = joined_tables(spans, block_size)
         start, last = (skipped[owner] + place * self.size)[:, None], (lengths[owner] - 1)[:, None]
         wanted = np.minimum(start + np.arange(0, self.size, block_size), last) // block_size
-        blocks = table[table_starts[owner, None] + wanted]
+        blocks = table[np.array(table_starts)[owner, None] + wanted]
         self.first_block = int(blocks[0, 0]) if len(spans) == 1 and is_run(table) else None
         offsets = start - last + np.arange(tokens)[::-1]
         self.blocks, ahead, query_rows, owners, out_rows = upload(

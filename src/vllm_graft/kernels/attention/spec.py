@@ -1,5 +1,6 @@
 """What every form of attention is told."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,10 +55,10 @@ Form = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 WORKSPACE = 512 << 20
 
 
-def joined_tables(spans: Sequence[Span], block_size: int) -> tuple[np.ndarray, np.ndarray]:
+def joined_tables(spans: Sequence[Span], block_size: int) -> tuple[np.ndarray, list[int]]:
     """The blocks in use, span after span, and where each span's begin."""
     tables = [span.blocks[: -(-span.length // block_size)] for span in spans]
-    return np.concatenate(tables), np.cumsum([0] + [len(table) for table in tables[:-1]])
+    return np.concatenate(tables), [0, *itertools.accumulate(map(len, tables[:-1]))]
 
 
 def numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

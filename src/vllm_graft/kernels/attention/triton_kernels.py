@@ -1,11 +1,13 @@
-"""The Triton kernels behind `tiled.py`. Scores are kept in base 2."""
+"""The Triton kernels behind `tiled.py`. Scores are kept in base 2.
 
-from typing import TypeAlias
+A tile is (first row, tokens, position, first key, end of its keys, start of its block table, first slot).
+A job is (tile, which share of its keys, of how many, part to store or -1). A merge is (tile, first part, parts).
+"""
 
 import triton
 import triton.language as tl
 
-T: TypeAlias = tl.tensor  # a pointer, a number or a block
+from vllm_graft.kernels.language import T, follow
 
 
 @triton.jit
@@ -57,17 +59,26 @@ def _sweep(
 
 @triton.jit
 def attend(
-    query: T, keys: T, values: T, out: T, parts: T, log_sums: T, jobs: T, tables: T, alibi_slopes: T, scale: T,
-    query_stride: T, head_stride: T, bulk_keys: T, bulk_values: T, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
-    ALIBI: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, BULK: tl.constexpr,
+    query: T, keys: T, values: T, out: T, parts: T, log_sums: T, tiles: T, jobs: T, tables: T, alibi_slopes: T,
+    scale: T, query_stride: T, head_stride: T, bulk_keys: T, bulk_values: T, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr, ALIBI: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    BULK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One job for one KV head. Row r is head r % GROUP of the job's token r // GROUP."""
     kv_head = tl.program_id(0) % KV_HEADS
-    job = jobs + tl.program_id(0) // KV_HEADS * 8
-    first_token, count, part = tl.load(job), tl.load(job + 1), tl.load(job + 6)
-    position, start, stop = tl.load(job + 2).to(tl.int32), tl.load(job + 3).to(tl.int32), tl.load(job + 4).to(tl.int32)
-    table, first_slot = tables + tl.load(job + 5), tl.load(job + 7).to(tl.int32)
+    job = jobs + tl.program_id(0) // KV_HEADS * 4
+    tile, share, shares = tiles + tl.load(job) * 7, tl.load(job + 1).to(tl.int32), tl.load(job + 2).to(tl.int32)
+    first_token, count, part = tl.load(tile), tl.load(tile + 1), tl.load(job + 3)
+    position, first, end = (
+        tl.load(tile + 2).to(tl.int32),
+        tl.load(tile + 3).to(tl.int32),
+        tl.load(tile + 4).to(tl.int32),
+    )
+    steps = tl.cdiv(end - first, KEYS)
+    start, stop = first + steps * share // shares * KEYS, tl.minimum(first + steps * (share + 1) // shares * KEYS, end)
+    table, first_slot = tables + tl.load(tile + 5), tl.load(tile + 6).to(tl.int32)
+    follow()
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     tokens, heads, used = first_token + rows // GROUP, kv_head * GROUP + rows % GROUP, rows < count * GROUP
@@ -104,20 +115,22 @@ def attend(
 
 @triton.jit
 def merge(
-    out: T, parts: T, log_sums: T, merges: T, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, PARTS: tl.constexpr, DIMS: tl.constexpr,
+    out: T, parts: T, log_sums: T, tiles: T, merges: T, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Joins the parts of one row of a split tile, for one run of DIMS dimensions."""
-    entry = merges + tl.program_id(0) // KV_HEADS * 4
-    kv_head, row = tl.program_id(0) % KV_HEADS, tl.program_id(1)
-    if row < tl.load(entry + 1) * GROUP:
+    entry = merges + tl.program_id(0) // KV_HEADS * 3
+    tile, first_part, count = tiles + tl.load(entry) * 7, tl.load(entry + 1), tl.load(entry + 2)
+    kv_head, row, first_token, tokens = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.load(tile), tl.load(tile + 1)
+    follow()
+    if row < tokens * GROUP:
         numbers, dims = tl.arange(0, PARTS), tl.program_id(2) * DIMS + tl.arange(0, DIMS)
-        present = numbers < tl.load(entry + 3)
-        part_rows = ((tl.load(entry + 2) + numbers) * KV_HEADS + kv_head) * ROWS + row
+        present = numbers < count
+        part_rows = ((first_part + numbers) * KV_HEADS + kv_head) * ROWS + row
         log_sum = tl.load(log_sums + part_rows, present, float("-inf"))
         inside = present[:, None] & (dims < HEAD_SIZE)[None, :]
         part = tl.load(parts + part_rows[:, None] * HEAD_SIZE + dims[None, :], inside, 0.0)
         shares = tl.math.exp2(log_sum - tl.max(log_sum, 0))
         result = tl.sum(part * shares[:, None], 0) / tl.sum(shares, 0)
-        head = ((tl.load(entry) + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
+        head = ((first_token + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
         tl.store(out + head * HEAD_SIZE + dims, result.to(out.dtype.element_ty), dims < HEAD_SIZE)

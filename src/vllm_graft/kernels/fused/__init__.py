@@ -1,13 +1,13 @@
-"""The model's ops in Triton. None reads from the device, so a CUDA graph can hold any of them.
+"""The model's ops in Triton. None reads from the device, so a CUDA graph can hold a whole pass.
 
-No kernel is specialised on a number of tokens: once each class of tile has run, nothing more compiles.
+No kernel is specialised on more than a few tokens: once each class of tile has run, nothing more compiles.
 """
 
 import functools
 
 from vllm_graft.devices import Device
 from vllm_graft.kernels.delta.recurrence import Recurrence
-from vllm_graft.kernels.fused import delta, experts, matvec, rowwise
+from vllm_graft.kernels.fused import delta, experts, matvec, rowwise, sampling
 from vllm_graft.kernels.ops import Ops
 
 
@@ -22,6 +22,7 @@ def fused_ops(device: Device) -> Ops:
         sigmoid_gate_=rowwise.sigmoid_gate_,
         turn_and_store_=rowwise.turn_and_store_,
         routed_experts=routed,
+        sample=sampling.sample,
         residual=rowwise.Residual,
         mixture=lambda linear, _: functools.partial(experts.mixed, linear=linear, routed=routed),
         recurrence=functools.partial(Recurrence, stepped=delta.Stepped, chunked=chunked),

@@ -13,8 +13,10 @@ from vllm_graft.devices.tiles import padded
 from vllm_graft.kernels.delta.chunked import CHUNK, Cuts
 from vllm_graft.kernels.delta.spec import Caches, Layers, Run, Tensor, Walk
 from vllm_graft.kernels.fused import delta_kernels as kernels
+from vllm_graft.kernels.language import CHAIN
 from vllm_graft.kernels.upload import Upload
 
+_CONVOLVED = 32  # tokens that one program convolves
 _PART = 32  # columns of a state that one program carries
 
 
@@ -58,7 +60,8 @@ class Stepped(_Form):
         layers, (histories, states) = self.layers, self.caches
         kernels.step[len(self.paths), layers.heads](
             projected, out, histories[layer], states[layer], *self._small_weights(layer), self.paths, self.saves,
-            layers.read_out_eps, *self.rows, layers.key_heads, *self.heads, self.back, num_warps=8, num_stages=1,
+            layers.read_out_eps, *self.rows, layers.key_heads, *self.heads[:3], max(self.heads[3:]),
+            num_warps=8, num_stages=1, **CHAIN,
         )  # fmt: skip
         self.seen[layer] = projected
         if layer == layers.count - 1:
@@ -90,8 +93,10 @@ class Chunked(_Form):
         decays = read.new_empty(len(self.chunks) * heads)
         mixed, (taps, bias, rates) = projected.new_empty((len(projected), layers.channels)), self._small_weights(layer)
         tables, sizes = (self.paths, self.chunks), (layers.key_heads, *self.heads, self.chunk)
-        pieces = len(self.chunks) * self.chunk // 16 * (2 * layers.key_heads + heads)
-        kernels.convolve[(pieces,)](projected, histories[layer], taps, *tables, mixed, *self.rows, *sizes)
+        pieces = len(self.chunks) * self.chunk // _CONVOLVED * (2 * layers.key_heads + heads)
+        kernels.convolve[(pieces,)](
+            projected, histories[layer], taps, *tables, mixed, *self.rows, *sizes, _CONVOLVED, num_warps=8
+        )
         kernels.prepare[(len(decays),)](
             projected, mixed, bias, rates, *tables, prepared, decays, *self.rows[:2], *sizes, projected.itemsize == 2
         )

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from vllm_graft.kernels.delta import chunked, spec
-from vllm_graft.kernels.fused.language import T, put, silu, wide
+from vllm_graft.kernels.language import T, let_next_start, put, silu, wait, wide
 
 _UNIT_EPS, _LEAST_LOG = tl.constexpr(spec.UNIT_EPS), tl.constexpr(chunked.LEAST_LOG)
 
@@ -25,26 +25,16 @@ def _row(
 
 @triton.jit
 def _convolved(
-    rows: T, history: T, taps: T, at: T, live: T, first: T, dims: T, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+    rows: T, history: T, taps: T, at: T, live: T, columns: T, present: T, WIDTH: tl.constexpr, CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
 ) -> T:  # fmt: skip
-    total = 0.0
-    for tap in tl.static_range(TAPS):
-        row = _row(rows, history, at + (tap + 1 - TAPS), first + dims, live & (dims < SIZE), WIDTH, CHANNELS, TAPS)
-        total += row * wide(taps + tap * WIDTH + first + dims, dims < SIZE)
+    """Columns past the channels have no history, and only a last tap."""
+    total = wide(rows + at * WIDTH + columns, live & present) * wide(taps + (TAPS - 1) * WIDTH + columns, present)
+    remembered = live & present & (columns < CHANNELS)
+    for tap in tl.static_range(TAPS - 1):
+        row = _row(rows, history, at + (tap + 1 - TAPS), columns, remembered, WIDTH, CHANNELS, TAPS)
+        total += row * wide(taps + tap * WIDTH + columns, present)
     return silu(total)
-
-
-@triton.jit
-def _one_convolved(
-    rows: T, history: T, taps: T, at: T, first: T, SIZE: tl.constexpr, DIMS: tl.constexpr, WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, BACK: tl.constexpr,
-) -> T:  # fmt: skip
-    """For one token. With the taps as a dimension, each value is loaded once, not by every thread that needs it."""
-    tap, dims = tl.arange(0, BACK)[:, None], tl.arange(0, DIMS)[None, :]
-    inside = (tap < TAPS) & (dims < SIZE)
-    window = _row(rows, history, at + tap + 1 - TAPS, first + dims, inside, WIDTH, CHANNELS, TAPS)
-    return silu(tl.sum(window * wide(taps + tap * WIDTH + first + dims, inside), 0))
 
 
 @triton.jit
@@ -61,37 +51,48 @@ def _decay_and_beta(
 
 
 @triton.jit
-def _gated_norm(read: T, gates: T, out: T, mask: T, eps: T) -> None:
-    factor = 1 / tl.sqrt(tl.sum(read * read, 1) + eps)
-    put(out, read * factor[:, None] * silu(wide(gates, mask)), mask)
+def _gated_norm(read: T, activated: T, out: T, mask: T, eps: T) -> None:
+    put(out, read / tl.sqrt(tl.sum(read * read, 1) + eps)[:, None] * activated, mask)
+
+
+@triton.jit
+def _part(parts: T, number: T) -> T:
+    return tl.sum(tl.where(tl.arange(0, 8)[:, None] == number, parts, 0.0), 0)
 
 
 @triton.jit
 def step(
     projected: T, out: T, histories: T, states: T, taps: T, bias: T, rates: T, paths: T, saves: T, eps: T,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, BACK: tl.constexpr,
+    KEY: tl.constexpr, VALUE: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of one walk, from the convolution to the norm."""
+    """One head of one walk, from the convolution to the norm.
+
+    Query, key, value and gate are the parts of one block. With a row for each warp, it is laid out as the state is.
+    """
+    let_next_start()
     path, head = paths + tl.program_id(0) * 5, tl.program_id(1)
-    first_row, source, first_save = tl.load(path), tl.load(path + 1), tl.load(path + 2)
+    first_row, source, first_save, end = tl.load(path), tl.load(path + 1), tl.load(path + 2), tl.load(path + 3)
     rows, history = projected + first_row * WIDTH, histories + source * ((TAPS - 1) * CHANNELS)
-    keys, values, key_head = tl.arange(0, KEYS)[:, None], tl.arange(0, VALUES)[None, :], head // (HEADS // KEY_HEADS)
+    keys, values, part = tl.arange(0, DIMS)[:, None], tl.arange(0, DIMS)[None, :], tl.arange(0, 8)[:, None]
     own, inside = states + (head * KEY + keys) * VALUE + values, (keys < KEY) & (values < VALUE)
     state = wide(own + source * (HEADS * KEY * VALUE), inside)
-    for at in range(0, (tl.load(path + 3) - first_save).to(tl.int32)):
-        first_key, first_value = (KEY_HEADS + key_head) * KEY, 2 * KEY_HEADS * KEY + head * VALUE
-        q = _one_convolved(rows, history, taps, at, key_head * KEY, KEY, KEYS, WIDTH, CHANNELS, TAPS, BACK)
-        k = _one_convolved(rows, history, taps, at, first_key, KEY, KEYS, WIDTH, CHANNELS, TAPS, BACK)
-        v = _one_convolved(rows, history, taps, at, first_value, VALUE, VALUES, WIDTH, CHANNELS, TAPS, BACK)
+    of_keys = (part * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY
+    columns = tl.where(part < 2, of_keys, 2 * KEY_HEADS * KEY + ((part - 2) * HEADS + head) * VALUE) + values
+    present = (part < 4) & (values < tl.where(part < 2, KEY, VALUE))
+    wait()
+    for at in range(0, (end - first_save).to(tl.int32)):
+        target = own + tl.load(saves + (first_save + at) * 3 + 1) * (HEADS * KEY * VALUE)
+        parts = _convolved(rows, history, taps, at, present, columns, present, WIDTH, CHANNELS, TAPS)
         decay, beta = _decay_and_beta(rows + at * WIDTH, bias, rates, head, head >= 0, WIDTH, HEADS)
-        q, k = q / tl.sqrt(tl.sum(q * q, 0) + _UNIT_EPS), k / tl.sqrt(tl.sum(k * k, 0) + _UNIT_EPS)
+        parts = tl.where(part < 2, parts / tl.sqrt(tl.sum(parts * parts, 1) + _UNIT_EPS)[:, None], parts)
+        k = _part(parts, 1)[:, None]
         state *= tl.exp(decay)
-        state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
-        read = tl.sum(state * q[:, None], 0)[None, :]
-        tl.store(own + tl.load(saves + (first_save + at) * 3 + 1) * (HEADS * KEY * VALUE), state, inside)
-        gates, target = rows + at * WIDTH + CHANNELS, out + (first_row + at) * (HEADS * VALUE)
-        _gated_norm(read, gates + head * VALUE + values, target + head * VALUE + values, values < VALUE, eps)
+        state += k * (beta * (_part(parts, 2) - tl.sum(state * k, 0)))[None, :]
+        read = tl.sum(state * _part(parts, 0)[:, None], 0)[None, :]
+        tl.store(target, state, inside)
+        result = out + ((first_row + at) * HEADS + head) * VALUE + values
+        _gated_norm(read, _part(parts, 3)[None, :], result, values < VALUE, eps)
 
 
 @triton.jit
@@ -111,11 +112,11 @@ def _inverse(matrix: T, CHUNK: tl.constexpr, TF32: tl.constexpr) -> T:
 def convolve(
     projected: T, histories: T, taps: T, paths: T, chunks: T, mixed: T, WIDTH: tl.constexpr, CHANNELS: tl.constexpr,
     TAPS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, SOME: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sixteen tokens of one head's queries, keys or values. Queries and keys get a length of 1."""
+    """SOME tokens of one head's queries, keys or values. Queries and keys get a length of 1."""
     head, piece = tl.program_id(0) % (2 * KEY_HEADS + HEADS), tl.program_id(0) // (2 * KEY_HEADS + HEADS)
-    chunk, places = chunks + piece // (CHUNK // 16) * 3, piece % (CHUNK // 16) * 16 + tl.arange(0, 16)[:, None]
+    chunk, places = chunks + piece // (CHUNK // SOME) * 3, piece % (CHUNK // SOME) * SOME + tl.arange(0, SOME)[:, None]
     path, at, live = paths + tl.load(chunk) * 5, tl.load(chunk + 1).to(tl.int32) + places, places < tl.load(chunk + 2)
     rows, history = projected + tl.load(path) * WIDTH, histories + tl.load(path + 1) * ((TAPS - 1) * CHANNELS)
     own, keys, values = (
@@ -124,11 +125,11 @@ def convolve(
         tl.arange(0, VALUES)[None, :],
     )
     if head < 2 * KEY_HEADS:
-        x = _convolved(rows, history, taps, at, live, head * KEY, keys, KEY, WIDTH, CHANNELS, TAPS)
+        x = _convolved(rows, history, taps, at, live, head * KEY + keys, keys < KEY, WIDTH, CHANNELS, TAPS)
         put(own + head * KEY + keys, x / tl.sqrt(tl.sum(x * x, 1) + _UNIT_EPS)[:, None], live & (keys < KEY))
     else:
         first = 2 * KEY_HEADS * KEY + (head - 2 * KEY_HEADS) * VALUE
-        v = _convolved(rows, history, taps, at, live, first, values, VALUE, WIDTH, CHANNELS, TAPS)
+        v = _convolved(rows, history, taps, at, live, first + values, values < VALUE, WIDTH, CHANNELS, TAPS)
         put(own + first + values, v, live & (values < VALUE))
 
 
@@ -208,7 +209,8 @@ def finish(
     values = tl.arange(0, VALUES)[None, :]
     at, inside = heads * VALUE + values, (heads < HEADS) & (values < VALUE)
     own = wide(read + (token * HEADS + heads) * VALUES + values, inside)
-    _gated_norm(own, projected + token * WIDTH + CHANNELS + at, out + token * (HEADS * VALUE) + at, inside, eps)
+    activated = silu(wide(projected + token * WIDTH + CHANNELS + at, inside))
+    _gated_norm(own, activated, out + token * (HEADS * VALUE) + at, inside, eps)
 
 
 @triton.jit(do_not_specialize=["tokens", "slots"])

@@ -13,10 +13,11 @@ import triton.language as tl
 from vllm_graft.devices import Device
 from vllm_graft.devices.tiles import MatmulTile, expert_tiles, padded
 from vllm_graft.kernels.experts import Experts
-from vllm_graft.kernels.fused.language import T, put, silu, wide
-from vllm_graft.kernels.fused.matvec import one_tokens_experts
+from vllm_graft.kernels.fused.matvec import by_pairs
+from vllm_graft.kernels.language import CHAIN, T, follow, put, silu, wide
 
 Tensor = torch.Tensor
+_UNGROUPED_PAIRS = 0.2  # for each expert; so few seldom meet, and then share their weights in the L2 cache
 
 
 @triton.jit
@@ -24,24 +25,28 @@ def _route(
     scores: T, chosen: T, shares: T, STRIDE: tl.constexpr, ROUTED: tl.constexpr, PICKS: tl.constexpr,
     SHARED: tl.constexpr, EXPERTS: tl.constexpr, PLACES: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token, experts, places = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, PLACES)
-    left = wide(scores + token * STRIDE + experts, experts < ROUTED)
-    # Whatever the scores are, NaN too, the picks must be experts that exist, each once.
-    left = tl.where(experts < ROUTED, tl.where(left > -1e38, left, -1e38), float("-inf"))
-    numbers, best = places - PICKS + ROUTED, tl.full((PLACES,), float("-inf"), tl.float32)
-    for pick in tl.static_range(PICKS):
-        score, expert = tl.max(left, 0, return_indices=True)
-        numbers, best = tl.where(places == pick, expert, numbers), tl.where(places == pick, score, best)
-        left = tl.where(experts == expert, float("-inf"), left)
-    weights = tl.exp(best - tl.max(best, 0))
+    score = wide(scores + token * STRIDE + experts, experts < ROUTED)
     shared = tl.sigmoid(tl.load(scores + token * STRIDE + ROUTED).to(tl.float32))
-    at, inside = token * (PICKS + SHARED) + places, places < PICKS + SHARED
-    put(chosen + at, numbers, inside)
-    put(shares + at, tl.where(places < PICKS, weights / tl.sum(weights, 0), shared), inside)
+    # Whatever the scores are, NaN too, the picks must be experts that exist, each once.
+    score = tl.where(experts < ROUTED, tl.where(score > -1e38, score, -1e38), float("-inf"))
+    bits, never = score.to(tl.int32, bitcast=True), -(2**31) + 1
+    left = bits ^ (bits >> 31 & 0x7FFFFFFF)  # in the same order, and a warp compares integers in one instruction
+    place = tl.full((EXPERTS,), PICKS, tl.int32)
+    for pick in tl.static_range(PICKS):
+        taken = experts == tl.min(tl.where(left == tl.max(left, 0), experts, EXPERTS), 0)
+        place, left = tl.where(taken, pick, place), tl.where(taken, never, left)
+    weights, first = tl.where(place < PICKS, tl.exp(score - tl.max(score, 0)), 0.0), token * (PICKS + SHARED)
+    tl.store(chosen + first + place, experts, place < PICKS)
+    tl.store(shares + first + place, weights / tl.sum(weights, 0), place < PICKS)
+    tl.store(chosen + first + PICKS + places, ROUTED + places, places < SHARED)
+    tl.store(shares + first + PICKS + places, shared, places < SHARED)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _list_pairs(chosen: T, lists: T, counts: T, tokens: T, PICKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    follow()
     expert, count = tl.program_id(0), 0
     for first in range(0, tokens * PICKS, BLOCK):
         pairs = first + tl.arange(0, BLOCK)
@@ -58,6 +63,7 @@ def _multiply(
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of `out` for each pair. Neighbouring programs share their rows of `x`."""
+    follow()
     tile, part = tl.program_id(0) // tl.cdiv(COUNT, COLUMNS), tl.program_id(0) % tl.cdiv(COUNT, COLUMNS)
     experts = tl.arange(0, PADDED)
     tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
@@ -84,6 +90,7 @@ def _multiply(
 
 @triton.jit
 def _combine(results: T, shares: T, out: T, PICKS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    follow()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for pick in tl.static_range(PICKS):
@@ -95,30 +102,44 @@ def _combine(results: T, shares: T, out: T, PICKS: tl.constexpr, SIZE: tl.conste
 def mixed(x: Tensor, experts: Experts, linear: Callable[..., Tensor], routed: Callable[..., Tensor]) -> Tensor:
     scores, places = linear(x, experts.router), experts.picks + experts.shared
     chosen, shares = (x.new_empty((len(x), places), dtype=dtype) for dtype in (torch.int32, torch.float32))
-    shape = scores.shape[1], experts.routed, experts.picks, experts.shared, padded(experts.routed), padded(places)
-    _route[(len(x),)](scores, chosen, shares, *shape, num_warps=1)
+    shape = (
+        scores.shape[1],
+        experts.routed,
+        experts.picks,
+        experts.shared,
+        padded(experts.routed),
+        padded(experts.shared),
+    )
+    _route[(len(x),)](scores, chosen, shares, *shape, num_warps=1, **CHAIN)
     return routed(x, chosen, shares, experts.gate_up, experts.down)
 
 
 def routed_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, device: Device) -> Tensor:
-    (tokens, picks), (experts, hidden, width) = chosen.shape, down.shape
+    (tokens, picks), (experts, hidden, _) = chosen.shape, down.shape
     x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
-    if tokens == 1:
-        return one_tokens_experts(x, chosen, shares, gate_up, down)
-    first, second = expert_tiles(device, tokens * picks / experts, x.itemsize)
+    if tokens == 1 or tokens * picks <= _UNGROUPED_PAIRS * experts:
+        results = by_pairs(by_pairs(x, gate_up, True, chosen), down, False, chosen)
+    else:
+        results = _grouped(x, chosen, gate_up, down, device)
+    out = torch.empty_like(x)
+    _combine[tokens, triton.cdiv(hidden, 1024)](results, shares, out, picks, hidden, 1024, **CHAIN)
+    return out
+
+
+def _grouped(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, device: Device) -> Tensor:
+    (tokens, picks), (experts, hidden, width), pairs = chosen.shape, down.shape, chosen.numel()
+    first, second = expert_tiles(device, pairs / experts, x.itemsize)
     lists, counts = (x.new_empty(size, dtype=torch.int32) for size in (experts * tokens, experts))
-    _list_pairs[(experts,)](chosen, lists, counts, tokens, picks, 16 * first.rows)
+    _list_pairs[(experts,)](chosen, lists, counts, tokens, picks, 16 * first.rows, **CHAIN)
 
     def multiply(rows: Tensor, weights: Tensor, count: int, gated: bool, tile: MatmulTile) -> Tensor:
-        out, pairs = x.new_empty((tokens * picks, count)), tokens * picks
+        out = x.new_empty((pairs, count))
         programs = min(pairs, pairs // tile.rows + experts) * triton.cdiv(count, tile.columns)
         _multiply[(programs,)](
             rows, weights, out, lists, counts, tokens, experts, padded(experts), pairs // len(rows), count,
             rows.shape[1], gated, tile.rows, tile.columns, min(tile.depth, padded(rows.shape[1])),
-            num_warps=tile.warps, num_stages=tile.stages,
+            num_warps=tile.warps, num_stages=tile.stages, **CHAIN,
         )  # fmt: skip
         return out
 
-    results, out = multiply(multiply(x, gate_up, width, True, first), down, hidden, False, second), torch.empty_like(x)
-    _combine[tokens, triton.cdiv(hidden, 1024)](results, shares, out, picks, hidden, 1024)
-    return out
+    return multiply(multiply(x, gate_up, width, True, first), down, hidden, False, second)

@@ -1,4 +1,4 @@
-"""Matrices times one row, at the speed of memory: many small programs, each with all of its loads in flight at once."""
+"""Matrices times a few rows, at the speed of memory: many small programs, each with its loads in flight at once."""
 
 import torch
 import torch.nn.functional as F
@@ -6,71 +6,76 @@ import triton
 import triton.language as tl
 
 from vllm_graft.devices.tiles import padded
-from vllm_graft.kernels.fused.language import T, put, silu, wide
+from vllm_graft.kernels.language import CHAIN, T, let_next_start, put, silu, wait, wide
 
 Tensor = torch.Tensor
-_ROWS, _DEPTH = 4, 2048  # of weights that a program reads at a time
+MOST_TOKENS = 4  # for more, the arithmetic needs the matrix units
 
 
 @triton.jit
-def _products(x: T, weight: T, rows: T, inside: T, SIZE: tl.constexpr, DEPTH: tl.constexpr) -> T:
-    """Still to be summed along the depth."""
-    total = tl.zeros((rows.shape[0], DEPTH), tl.float32)
+def _lanes(weights: T, x: T) -> T:
+    """The products, summed as far as one thread can alone."""
+    products = weights.to(tl.float32) * x
+    return tl.sum(tl.reshape(products, (x.shape[0], weights.shape[1], x.shape[2] // 8, 8)), 3)
+
+
+@triton.jit
+def _multiply(
+    x: T, weights: T, chosen: T, out: T, PAIRS_A_ROW: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
+    COUNT: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """ROWS outputs, for all tokens or for one pair's expert. Neighbouring programs often share an expert."""
+    if GATED:  # it needs the routing. Since it starts the next kernel only then, that one may read the routing early
+        wait()
+    let_next_start()
+    part = tl.program_id(0)
+    if chosen is not None:
+        pair, part = tl.program_id(0), tl.program_id(1)
+        weights += tl.load(chosen + pair, cache_modifier=".cg").to(tl.int64) * ((1 + GATED) * COUNT * SIZE)
+        x, out = x + pair // PAIRS_A_ROW * SIZE, out + pair * COUNT
+    tokens, rows, at = tl.arange(0, PLACES)[:, None], part * ROWS + tl.arange(0, ROWS)[None, :], tl.arange(0, DEPTH)
+    own = weights + (rows % COUNT).to(tl.int64)[:, :, None] * SIZE + at[None, None, :]
+    given = x + tl.minimum(tokens, TOKENS - 1)[:, :, None] * SIZE + at[None, None, :]
+    total, up = 0.0, 0.0
     for first in tl.static_range(0, SIZE, DEPTH):
-        at = first + tl.arange(0, DEPTH)[None, :]
-        total += wide(weight + rows[:, None] * SIZE + at, inside[:, None] & (at < SIZE)) * wide(x + at, at < SIZE)
-    return total
+        inside = at[None, None, :] < SIZE - first
+        some = tl.load(own + first, inside, 0.0)
+        if GATED:
+            others = tl.load(own + COUNT * SIZE + first, inside, 0.0)
+        elif first == 0:
+            wait()
+        values = wide(given + first, inside)
+        total += _lanes(some, values)
+        if GATED:
+            up += _lanes(others, values)
+    total = tl.sum(total, 2)
+    if GATED:
+        total = silu(total) * tl.sum(up, 2)
+    put(out + tokens * COUNT + rows, total, (tokens < TOKENS) & (rows < COUNT))
 
 
-@triton.jit
-def _linear(
-    x: T, weight: T, out: T, COUNT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    put(out + rows, tl.sum(_products(x, weight, rows, rows < COUNT, SIZE, DEPTH), 1), rows < COUNT)
-
-
-@triton.jit
-def _gate_and_up(
-    x: T, weights: T, chosen: T, out: T, COUNT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    pick, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    weight = weights + tl.load(chosen + pick).to(tl.int64) * (2 * COUNT * SIZE)
-    gate = _products(x, weight, rows, rows < COUNT, SIZE, DEPTH)
-    up = _products(x, weight, rows + COUNT, rows < COUNT, SIZE, DEPTH)
-    put(out + pick * COUNT + rows, silu(tl.sum(gate, 1)) * tl.sum(up, 1), rows < COUNT)
-
-
-@triton.jit
-def _down(
-    x: T, weights: T, chosen: T, shares: T, out: T, PICKS: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    rows, total = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.zeros((ROWS, DEPTH), tl.float32)
-    for pick in tl.static_range(PICKS):
-        weight = weights + tl.load(chosen + pick).to(tl.int64) * (COUNT * SIZE)
-        total += _products(x + pick * SIZE, weight, rows, rows < COUNT, SIZE, DEPTH) * tl.load(shares + pick)
-    put(out + rows, tl.sum(total, 1), rows < COUNT)
-
-
-def _shape(count: int, size: int, rows: int = _ROWS) -> tuple[int, int, int, int]:
-    depth = min(padded(size), _DEPTH)
-    return count, size, max(rows, _DEPTH // depth), depth
+def _tile(tokens: int, count: int, size: int, gated: bool) -> tuple[int, int, int]:
+    """Rows, depth and warps."""
+    depth = padded(size) if size <= 4096 else 2048
+    return max(4, 2048 // depth) // (1 + gated), depth, max(1, depth // 512)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.numel() != x.shape[-1] or bias is not None:
+    tokens, (count, size) = x.numel() // x.shape[-1], weight.shape
+    if not 0 < tokens <= MOST_TOKENS or bias is not None:
         return F.linear(x, weight, bias)
-    out, shape = x.new_empty((*x.shape[:-1], len(weight))), _shape(*weight.shape)
-    _linear[(triton.cdiv(len(weight), shape[2]),)](x.contiguous(), weight, out, *shape)
+    out, (rows, depth, warps) = x.new_empty((*x.shape[:-1], count)), _tile(tokens, count, size, False)
+    shape = tokens, count, size, triton.next_power_of_2(tokens), rows, depth
+    _multiply[(triton.cdiv(count, rows),)](
+        x.contiguous(), weight, None, out, 1, False, *shape, num_warps=warps, **CHAIN
+    )
     return out
 
 
-def one_tokens_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    picks, (_, hidden, width) = chosen.shape[1], down.shape
-    inner, out = x.new_empty((picks, width)), torch.empty_like(x)
-    first, second = _shape(width, hidden, _ROWS // 2), _shape(hidden, width)
-    _gate_and_up[triton.cdiv(width, first[2]), picks](x, gate_up, chosen, inner, *first)
-    _down[(triton.cdiv(hidden, second[2]),)](inner, down, chosen, shares, out, picks, *second)
+def by_pairs(x: Tensor, weights: Tensor, gated: bool, chosen: Tensor) -> Tensor:
+    """A row for each pair. Only what follows a gated product is ever not gated."""
+    pairs, count, size = chosen.numel(), weights.shape[1] // (1 + gated), weights.shape[2]
+    out, (rows, depth, warps) = x.new_empty((pairs, count)), _tile(1, count, size, gated)
+    shape = pairs // len(x), gated, 1, count, size, 1, rows, depth
+    _multiply[pairs, triton.cdiv(count, rows)](x, weights, chosen, out, *shape, num_warps=warps, **CHAIN)
     return out

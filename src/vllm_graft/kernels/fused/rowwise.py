@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_graft.devices.tiles import padded
-from vllm_graft.kernels.fused.language import T, put, silu, wide
+from vllm_graft.kernels.language import CHAIN, T, follow, put, silu, wide
 from vllm_graft.kernels.pointwise import Rotary
 
 Tensor = torch.Tensor
@@ -14,6 +14,7 @@ _BLOCK = 1024
 
 @triton.jit
 def _add_and_norm(stream: T, addend: T, weight: T, out: T, eps: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    follow()
     columns = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
     x = wide(stream + at, inside)
@@ -32,7 +33,7 @@ def normed(x: Tensor, eps: float, addend: Tensor | None = None, weight: Tensor |
     assert addend is None or x.is_contiguous()
     x, addend, size = x.contiguous(), None if addend is None else addend.contiguous(), x.shape[-1]
     out, warps = torch.empty_like(x if addend is None else addend), min(8, max(1, padded(size) // 256))
-    _add_and_norm[(x.numel() // size,)](x, addend, weight, out, eps, size, padded(size), num_warps=warps)
+    _add_and_norm[(x.numel() // size,)](x, addend, weight, out, eps, size, padded(size), num_warps=warps, **CHAIN)
     return out
 
 
@@ -50,6 +51,7 @@ def _gate(
     x: T, gate: T, out: T, STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, SIZE: tl.constexpr, SILU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < SIZE
     opening = wide(gate + row * GATE_STRIDE + columns, inside)
@@ -60,7 +62,7 @@ def _gate(
 def _gated(x: Tensor, gate: Tensor, with_silu: bool) -> Tensor:
     out, (rows, size) = x.new_empty(x.shape), x.shape
     strides = x.stride(0), gate.stride(0)
-    _gate[rows, triton.cdiv(size, _BLOCK)](x, gate, out, *strides, size, with_silu, _BLOCK)
+    _gate[rows, triton.cdiv(size, _BLOCK)](x, gate, out, *strides, size, with_silu, _BLOCK, **CHAIN)
     return out
 
 
@@ -79,6 +81,7 @@ def _turn_and_store(
     QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr, HEADS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     dims = tl.arange(0, DIMS)[None, :]
     inside, turns = (head < QUERIES + KV_HEADS) & (dims < SIZE), dims < TURNED
@@ -100,7 +103,7 @@ def turn_and_store_(heads: Tensor, scales: Tensor, eps: float, rotary: Rotary, c
     (cos, sin), (kv_heads, size) = rotary, cache.shape[3:]
     shape = heads.shape[1] * size, len(scales) - kv_heads, kv_heads, size, cos.shape[-1], 4, padded(size)
     grid = len(heads), triton.cdiv(len(scales), 4)
-    _turn_and_store[grid](heads, scales, cos, sin, *cache, slots, eps, cos.stride(0), *shape)
+    _turn_and_store[grid](heads, scales, cos, sin, *cache, slots, eps, cos.stride(0), *shape, **CHAIN)
 
 
 @triton.jit
@@ -108,6 +111,7 @@ def _rotate(
     x: T, cos: T, sin: T, STRIDE: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     HEADS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     dims = tl.arange(0, DIMS)[None, :]
     at, own = (2 * token + 1) * PAIRS + dims, x + token * STRIDE + head * SIZE + dims
@@ -120,5 +124,5 @@ def _rotate(
 
 def rotate_(x: Tensor, table: Rotary) -> Tensor:
     (tokens, count, size), pairs = x.shape, table[0].shape[-1] // 2
-    _rotate[tokens, triton.cdiv(count, 16)](x, *table, x.stride(0), count, size, pairs, 16, padded(pairs))
+    _rotate[tokens, triton.cdiv(count, 16)](x, *table, x.stride(0), count, size, pairs, 16, padded(pairs), **CHAIN)
     return x
