@@ -13,6 +13,7 @@ import torch
 
 from vllm_graft.engine import sampler
 from vllm_graft.engine.drafter import Drafter
+from vllm_graft.engine.runner import Runner
 from vllm_graft.engine.shell import AsyncEngine, Engine
 from vllm_graft.models.interface import GUESS
 from vllm_graft.models.qwen_layers import SparseMlp
@@ -68,9 +69,13 @@ def route(original, mlp, x, step):
         skew(x, experts)
     if orders.get("task") == "routing":
         picks = (x @ experts.router[: experts.routed].T).topk(experts.picks).indices
-        read = {n: sum(len(some.unique()) for some in picks[-8 * n :].split(n)) / 8 for n in (1, 3, 6, 16)}
-        note({"busiest_tenth": busiest_tenth(picks, experts.routed), "experts_read": read})
+        note({"rows": len(x), "read": len(picks.unique()), "busiest_tenth": busiest_tenth(picks, experts.routed)})
     return original(mlp, x, step)
+
+
+@around(Runner, "_graph_for")
+def no_graph_while_counting(original, *args):
+    return None if orders.get("task") == "routing" else original(*args)
 
 
 @around(Engine, "step")

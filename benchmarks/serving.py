@@ -15,9 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
 import yaml
 
-from benchmarks.timing import RESULTS, save
+from benchmarks import transformers_peer
+from benchmarks.floors import Floors
+from benchmarks.timing import RESULTS, ceilings, save
 from tests.support import shapes
 from tests.support.server import serve
 
@@ -54,12 +57,20 @@ class Client:
         assert usage["completion_tokens"] == tokens
         return chunks[0][0], chunks[-1][0], usage["prompt_tokens_details"]["cached_tokens"]
 
-    def findings(self, task, prompt, tokens=1, drafts=0):
+    def findings(self, task, run, drafts=0):
         (found := self.orders.with_suffix(".found")).write_text("")
         self.order(task, drafts)
-        self.stream(prompt, tokens)
+        run()
         self.order()
         return [json.loads(line) for line in found.read_text().splitlines()]
+
+    def routing(self, figure, rows, run, drafts=0):
+        """A mean over the layers of those steps that have so many rows. 0 for a dense model."""
+        layers = [each[figure] for each in self.findings("routing", run, drafts) if each["rows"] == rows]
+        return round(statistics.mean(layers or [0]), 3)
+
+    def profile(self, prompt, tokens=1, drafts=0):
+        return self.findings("profile", lambda: self.stream(prompt, tokens), drafts)[min(2, tokens - 1)]
 
     def decode(self, prompt, tokens, drafts=0):
         self.order(drafts=drafts)
@@ -77,41 +88,52 @@ class Client:
         assert all(hit == len(cached) for *_, hit in trials), trials
         return round(1000 * statistics.median(first for first, *_ in trials), 1)
 
-    def together(self, streams, context, tokens):
-        prompts = [self.words(context) for _ in range(streams)]
-        with ThreadPoolExecutor(streams) as pool:
-            list(pool.map(self.stream, prompts))
+    def together(self, prompts, tokens):
+        with ThreadPoolExecutor(len(prompts)) as pool:
             firsts, lasts, _ = zip(*pool.map(lambda prompt: self.stream(prompt, tokens), prompts))
-        return round(streams * (tokens - 1) / (max(lasts) - min(firsts)))
-
-    def routing(self):
-        self.findings("skew", self.words(2048))
-        if not (layers := self.findings("routing", self.words(2048))):
-            return None
-        read = {n: round(np.mean([each["experts_read"][n] for each in layers]), 1) for n in layers[0]["experts_read"]}
-        return {"busiest tenth": round(np.mean([each["busiest_tenth"] for each in layers]), 3), "experts read": read}
+        return round(len(prompts) * (tokens - 1) / (max(lasts) - min(firsts)))
 
 
 def cases(client, torch_forms):
-    """The profiles come last, since the profiler leaves launches slower."""
+    """Names, figures and the steps behind them. The profiles come last, since the profiler leaves launches slower."""
     text, tokens = client.words(200_000), 100 if torch_forms else 400
-    yield "routing", client.routing()
-    yield "decode at 4,096, tok/s", client.decode(text[:4096], tokens)
-    yield "with two drafts, tok/s", client.decode(text[:4096], 2 * tokens, drafts=2)
+    short, long = text[:4096], text[: 131_072 if torch_forms else 100_000]
+
+    def step(new, cached, run, sequences=1, drafts=0):
+        experts = 0 if torch_forms else client.routing("read", new * sequences, run, drafts)
+        return {"new": new, "cached": cached, "sequences": sequences, "drafts": drafts, "experts": experts}
+
+    def fresh(count, cached=()):
+        return lambda: client.stream([*cached, *client.words(count)])
+
+    client.findings("skew", fresh(2048))
+    yield "share of picks of the busiest tenth", client.routing("busiest_tenth", 2048, fresh(2048)), None
+    yield (
+        "decode at 4,096, tok/s",
+        client.decode(short, tokens),
+        (one := step(1, 4096, lambda: client.stream(short, 3))),
+    )
+    drafted = step(3, 4096, lambda: client.stream(short, 25), drafts=2)
+    yield "with two drafts, tok/s", client.decode(short, 2 * tokens, drafts=2), drafted
     for count in (2048, 8192):
-        yield f"prefill {count:,}, tok/s", client.prefill(count)
-    yield "256 on 32,768 cached, ms", client.first_token_ms(text[:32_768])
+        yield f"prefill {count:,}, tok/s", client.prefill(count), step(count, 0, fresh(count))
+    yield "256 on 32,768 cached, ms", client.first_token_ms(text[:32_768]), step(256, 32_768, fresh(256, text[:32_768]))
+    yield f"decode at {len(long):,}, tok/s", client.decode(long, tokens), one | {"cached": len(long)}
     if torch_forms:
-        yield "decode at 131,072, tok/s", client.decode(text[:131_072], tokens)
-        yield "256 on 200,000 cached, ms", client.first_token_ms(text)
+        yield "256 on 200,000 cached, ms", client.first_token_ms(text), None
     else:
-        yield "decode at 100,000, tok/s", client.decode(text[:100_000], tokens)
-        for streams in (16, 6):
-            yield f"{streams} streams at 4,096, tok/s", client.together(streams, 4096, tokens // 2)
-    yield "profile of a decode", client.findings("profile", text[:4096], 4)[2]
-    yield "profile with two drafts", client.findings("profile", text[:4096], 10, drafts=2)[2]
-    for count in (2048, 8192):
-        yield f"profile of prefill {count:,}", client.findings("profile", client.words(count))[0]
+        client.together(prompts := [client.words(4096) for _ in range(16)], 1)
+        for count in (16, 11, 6, 2):
+            batch = step(1, 4096, lambda count=count: client.together(prompts[:count], 8), count)
+            yield (
+                f"{count} streams at 4,096, tok/s",
+                client.together(prompts[:count], tokens // 2 if count < 16 else tokens),
+                batch,
+            )
+    yield "profile of a decode", client.profile(short, 5), None
+    yield "profile with two drafts", client.profile(short, 13, drafts=2), None
+    for count in (256, 2048, 8192):
+        yield f"profile of prefill {count:,}", client.profile(client.words(count)), None
 
 
 @contextlib.contextmanager
@@ -128,22 +150,41 @@ def started(shape, *more_flags):
             yield client, round(time.perf_counter() - start)
 
 
-def measure(client, shape, output, results):
-    for name, figure in cases(client, shape == "rank"):
-        results[name] = figure
+def measure(client, shape, results):
+    """Returns the step behind each figure."""
+    steps = {}
+    for name, figure, step in cases(client, shape == "rank"):
+        results[name], steps[name] = figure, step
         print(f"{name}: {json.dumps(figure)[:200]}", flush=True)
     assert "A step failed" not in client.server.log
-    save(output, results)
+    return steps
+
+
+def shares_of_floors(shape, results, steps):
+    floors, found = Floors(shape, results["ceilings"]), {}
+    for name, step in steps.items():
+        if step:
+            ms = results[name] if name.endswith("ms") else 1000 * step["new"] * step["sequences"] / results[name]
+            least = floors.ms(**step)
+            found[name] = {"ms": round(least, 2), "share": round(least / ms, 2), "experts read": step["experts"]}
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Further flags go to the server.")
     parser.add_argument("shape", choices=shapes.SHAPES)
     parser.add_argument("--output", type=Path)
+    parser.add_argument("--transformers", action="store_true", help="then time Transformers on the same shape")
     args, flags = parser.parse_known_args()
     with started(args.shape, *flags) as (client, seconds):
-        output = args.output or RESULTS / f"serving-{args.shape}.json"
-        measure(client, args.shape, output, {"further flags": flags, "start to first token, s": seconds})
+        steps = measure(client, args.shape, results := {"further flags": flags, "start to first token, s": seconds})
+    output = args.output or RESULTS / f"serving-{args.shape}.json"
+    if args.shape != "rank":
+        results["ceilings"] = ceilings(torch.bfloat16)
+        results["floors"] = shares_of_floors(args.shape, results, steps)
+    save(output, results)
+    if args.transformers:
+        save(output, results | {"Transformers": transformers_peer.measure(args.shape)})
 
 
 if __name__ == "__main__":

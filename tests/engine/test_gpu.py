@@ -1,11 +1,15 @@
-"""On a GPU every other test runs with Triton and CUDA graphs too. These cover the 16-bit types, over HTTP."""
+"""On a GPU every other test runs with Triton and CUDA graphs too. These cover the 16-bit types, and real widths."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 
-from tests.support import oracle, tiny
+from tests.support import oracle, shapes, tiny
+from tests.support.engine import drafting, generate, own_logprobs, start
+from tests.support.forms import DEVICE
 from tests.support.server import serve
 
 pytestmark = pytest.mark.gpu
@@ -35,3 +39,41 @@ def test_the_server_with_triton_and_graphs_agrees_with_transformers(name, dtype)
     error, allowed = ((torch.tensor(found) - torch.tensor(exact)).abs().mean() for found in (ours, theirs))
     print(f"{name}, {dtype}: mean logprob error {error:.4f}; of Transformers in bfloat16: {allowed:.4f}")
     assert error < (0.5 if dtype == "float16" else 1.5) * allowed
+
+
+@torch.no_grad()
+def test_three_layers_of_the_real_widths_agree_with_the_torch_forms_and_with_transformers(tmp_path):
+    kinds = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    config = transformers.Qwen3_5MoeTextConfig(**shapes.SHAPES["whole"] | kinds | {"vocab_size": 32_768})
+    torch.manual_seed(0)
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    tiny.randomise(model)
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+
+    sizes = {"dtype": "bfloat16", "max_model_len": 2048, "state_slots": 48, "num_gpu_blocks_override": 1024}
+    llm, prompts = start(str(tmp_path), **sizes), [tiny.words(n, n) for n in (1300, 5, 300, 77, 20, 600)]
+    options = {"max_tokens": 48, "logprobs": 0, "temperature": 1.0, "seed": 0}
+    outputs = generate(llm, prompts[:1], **options) + generate(llm, prompts[1:], **options)
+    with drafting([out.prompt_token_ids + list(out.outputs[0].token_ids) for out in outputs]):
+        outputs += [generate(llm, [prompt], **options)[0] for prompt in prompts[:3]]
+    assert llm.llm_engine.scheduler.accepted
+    texts = [out.prompt_token_ids + list(out.outputs[0].token_ids) for out in outputs]
+    found = {"Triton": [own_logprobs(text[-48:], out.outputs[0].logprobs) for text, out in zip(texts, outputs)]}
+    with mock.patch("vllm.triton_utils.HAS_TRITON", False):
+        scored = generate(start(str(tmp_path), **sizes), texts, max_tokens=1, prompt_logprobs=0)
+    found["torch"] = [own_logprobs(text[-48:], out.prompt_logprobs[-48:]) for text, out in zip(texts, scored)]
+
+    def by_transformers(text):
+        tokens = torch.tensor([text], device=DEVICE)
+        logprobs = model(tokens[:, :-1], logits_to_keep=48).logits[0].float().log_softmax(-1)
+        return logprobs.gather(1, tokens[:, -48:].T)[:, 0].tolist()
+
+    found["Transformers"] = list(map(by_transformers, texts))
+    model.float().set_experts_implementation("eager")
+    exact = torch.tensor(list(map(by_transformers, texts)))
+    errors = {name: (torch.tensor(each) - exact).abs().mean().item() for name, each in found.items()}
+    between = (torch.tensor(found["Triton"]) - torch.tensor(found["torch"])).abs().mean().item()
+    print(f"mean logprob errors against float32: {errors}; between our two forms: {between}")
+    assert max(errors["Triton"], errors["torch"], between) < 1.5 * errors["Transformers"]
