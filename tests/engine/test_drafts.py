@@ -38,6 +38,21 @@ def test_right_and_wrong_drafts_give_transformers_tokens_cold_and_cached(name, b
     assert_all_free(llm)
 
 
+@pytest.mark.parametrize(("name", "batch", "guesses"), [("vision", 1, 2), ("vision", 3, 0), ("llama", 3, 0)])
+def test_a_step_that_starts_before_the_last_is_read_gives_transformers_tokens(name, batch, guesses):
+    llm, prompts = start(folder := tiny.checkpoint(name), max_num_seqs=batch, runs_ahead=True), PROMPTS[:4]
+    runner = llm.llm_engine.model_executor.driver_worker.runner
+    answers = [oracle.greedy(folder, prompt, 40, ())[0] for prompt in prompts]
+    ends = [answer[: answer.index(answers[0][25]) + 1] if answers[0][25] in answer else answer for answer in answers]
+    with guessing(guesses), mock.patch.object(runner, "run_after", wraps=runner.run_after) as run_after:
+        assert tokens_of(generate(llm, prompts, max_tokens=40, stop_token_ids=[answers[0][25]])) == ends
+        for prompt, answer in zip(prompts, ends):  # from the state that was kept at the last block's edge
+            (output,) = assert_like_transformers(llm, folder, [([*prompt, *answer, 7], ())])
+            assert output.num_cached_tokens == (len(prompt + answer) - 1) // 16 * 16
+    assert run_after.call_count > 20
+    assert_all_free(llm)
+
+
 def _every_other_token(tokens, logits):
     return logits.index_fill(0, torch.arange(len(tokens) % 2, 256, 2, device=logits.device), -torch.inf)
 
@@ -98,7 +113,7 @@ def test_unseeded_sampling_keeps_its_distribution_and_would_not_with_a_broken_ru
     llm = start(folder := tiny.checkpoint("llama"), max_num_seqs=1)
     assert _chi_square(llm, folder) < 37.7  # passed by chance once in 1,000
     assert llm.llm_engine.scheduler.accepted > 100
-    with mock.patch.object(sampler, "accepts", lambda draft, drawn: True):
+    with mock.patch.object(sampler, "accepts", lambda draft, drawn: (draft == drawn) | True):
         assert _chi_square(llm, folder) > 37.7
 
 
@@ -119,8 +134,9 @@ def test_the_draft_head_guesses_as_its_reference_does_cold_and_cached(chunk):
         assert drafts == oracle.guesses(folder, (prompt + answer)[: position + 1], 3)
 
 
-def test_a_trained_head_saves_most_steps():
-    llm = start(talker.checkpoint())
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_trained_head_saves_most_steps(runs_ahead):
+    llm = start(talker.checkpoint(), runs_ahead=runs_ahead)
     prompt = llm.get_tokenizer().apply_chat_template(
         [talker.user("Tell a story.")], tokenize=False, add_generation_prompt=True
     )
@@ -129,6 +145,7 @@ def test_a_trained_head_saves_most_steps():
     print(f"{scheduler.accepted} of {scheduler.drafted} drafts accepted, for {tokens} tokens")
     assert output.outputs[0].text.endswith(talker.STORY)
     assert scheduler.accepted > 0.5 * tokens
+    assert_all_free(llm)
 
 
 def _cost(tokens, has_head, head_rate=0.0):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support import tiny
-from tests.support.engine import PICTURES, as_prompt, assert_all_free, generate, own_logprobs, start
+from tests.support.engine import PICTURES, as_prompt, assert_all_free, generate, own_logprobs, pretend_to_replay, start
 from vllm_graft.engine import prefix_cache
 from vllm_graft.engine.pool import Pool
 
@@ -91,7 +91,7 @@ def cold():
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("state_slots", "swap_space"), [(1, 0.003), (3, 0.0008), (3, 0.05), (12, 0)])
+@pytest.mark.parametrize(("state_slots", "swap_space"), [(1, 0.003), (3, 0.0008), (3, 0.05), (12, 0), (14, 0.003)])
 def test_no_history_makes_a_cached_run_differ_from_a_cold_one(cold, seed, state_slots, swap_space, monkeypatch):
     """Branching conversations with images share a tiny cache, while requests are aborted and steps fail."""
     from vllm import SamplingParams
@@ -99,23 +99,26 @@ def test_no_history_makes_a_cached_run_differ_from_a_cold_one(cold, seed, state_
     rng = random.Random(seed)
     monkeypatch.setattr(prefix_cache, "SNAPSHOT_INTERVAL", 64)
     sizes = {"num_gpu_blocks_override": rng.choice([26, 40]), "max_model_len": 400, "max_num_seqs": 4}
-    sizes |= {"state_slots": state_slots, "swap_space": swap_space}
+    sizes |= {"state_slots": state_slots, "swap_space": swap_space, "runs_ahead": state_slots > 12}
     llm = start(tiny.checkpoint("vision"), max_num_batched_tokens=rng.choice([23, 64, 200]), **sizes)
     engine, runner = llm.llm_engine, llm.llm_engine.model_executor.driver_worker.runner
+    if sizes["runs_ahead"]:
+        pretend_to_replay(runner)
     failures = fail_at_random(runner, rng, monkeypatch)
 
     histories, running, done = [(turn(40, 0), ()), (turn(21, 1), ())], {}, []
     options = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "logit_bias": {tiny.IMAGE: -100}}
     while len(done) < 30:
-        if len(running) < 5 and rng.random() < 0.3:
+        if len(running) < 5 and rng.random() < (0.1 if sizes["runs_ahead"] else 0.3):
             tokens, pictures = rng.choice([history for history in histories if len(history[0]) < 200])
             if rng.random() < 0.2 and len(pictures) < 2:
                 tokens, pictures = tokens + PICTURES[0][0][20:23], (*pictures, (128, 96, rng.randrange(2)))
             tokens = tokens + turn(rng.choice([0, 13, 60]), rng.randrange(2)) * rng.randrange(2)
             running[name := str(rng.random())] = tokens, pictures
-            engine.add_request(
-                name, as_prompt(tokens, pictures), SamplingParams(max_tokens=rng.randint(1, 25), **options)
-            )
+            params = SamplingParams(max_tokens=rng.randint(1, 25), **options)
+            if sizes["runs_ahead"]:  # which logprobs would prevent
+                params.logprobs = None
+            engine.add_request(name, as_prompt(tokens, pictures), params)
         if running and rng.random() < 0.04:
             engine.abort_request(name := rng.choice(list(running)))
             del running[name]
@@ -131,11 +134,11 @@ def test_no_history_makes_a_cached_run_differ_from_a_cold_one(cold, seed, state_
 
     expected = generate(cold, [as_prompt(tokens, pictures) for tokens, pictures, _ in done], max_tokens=25, **options)
     for (_, _, output), reference in zip(done, expected):
-        found, wanted = (
-            own_logprobs(each.outputs[0].token_ids, each.outputs[0].logprobs) for each in (output, reference)
-        )
-        assert output.outputs[0].token_ids == reference.outputs[0].token_ids[: len(found)]
-        assert found == pytest.approx(wanted[: len(found)], abs=1e-3)
+        (found,), (wanted,) = output.outputs, reference.outputs
+        assert found.token_ids == wanted.token_ids[: len(found.token_ids)]
+        if not sizes["runs_ahead"]:
+            logprobs = own_logprobs(wanted.token_ids, wanted.logprobs)[: len(found.token_ids)]
+            assert own_logprobs(found.token_ids, found.logprobs) == pytest.approx(logprobs, abs=1e-3)
 
 
 def fail_at_random(runner, rng, monkeypatch):

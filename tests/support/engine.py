@@ -1,5 +1,6 @@
 """Starts engines in this process, and compares their answers with the oracle's."""
 
+import copy
 import os
 import random
 from unittest import mock
@@ -21,9 +22,25 @@ def start(folder, state_slots="", runs_ahead=False, **options):
     defaults = {"dtype": "float32", "max_model_len": 1024, "max_num_seqs": 8, "num_gpu_blocks_override": 256}
     with mock.patch.dict(os.environ, VLLM_GRAFT_STATE_SLOTS=str(state_slots)):
         llm = LLM(folder, **defaults | {"swap_space": 0.05} | options)
-    if runs_ahead:
+    if runs_ahead and not llm.llm_engine._runs_ahead:
         llm.llm_engine._runs_ahead = True
+        pretend_to_replay(llm.llm_engine.model_executor.driver_worker.runner)
     return llm
+
+
+def pretend_to_replay(runner):
+    """Without graphs, the host does for a step's sequels what the device would."""
+
+    def run(plan):
+        return type(runner).run(runner, plan)._replace(replayed=all(work.decodes for work in plan.work))
+
+    def run_after(plans, outcome):
+        plan = copy.deepcopy(plans[0 if outcome.accepted is None else int(outcome.accepted)])
+        for work, token in zip(plan.work, outcome.tokens.tolist(), strict=True):
+            work.tokens[0] = max(0, token)
+        return runner.run(plan)
+
+    runner.run, runner.run_after = run, run_after
 
 
 def as_prompt(tokens, pictures=()):

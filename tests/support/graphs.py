@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from tests.support import oracle, tiny
-from tests.support.engine import assert_all_free, assert_like_transformers, drafting, start
+from tests.support.engine import assert_all_free, assert_like_transformers, drafting, generate, guessing, start
 
 
 @torch.inference_mode()
@@ -29,15 +29,17 @@ def capture(runner, *limits):
 
 def check():
     sizes = {"max_num_seqs": 3, "num_speculative_tokens": 2, "max_model_len": 128, "max_num_batched_tokens": 64}
-    llm, prompts = (
-        start(folder := tiny.checkpoint("vision"), runs_ahead=True, **sizes),
-        [tiny.words(n, n) for n in (13, 2, 5)],
-    )
+    llm, prompts = start(folder := tiny.checkpoint("vision"), **sizes), [tiny.words(n, n) for n in (13, 2, 5)]
+    llm.llm_engine._runs_ahead = True
     replayed = capture(llm.llm_engine.model_executor.driver_worker.runner, 3, 2, 128)
     answers = [prompt + oracle.greedy(folder, prompt, 9, ())[0] for prompt in prompts]
     with drafting(answers):
         assert_like_transformers(llm, folder, [(prompt, ()) for prompt in prompts], count=9)
         assert_like_transformers(llm, folder, [(prompts[2], ())], count=9)
         assert assert_like_transformers(llm, folder, [(answers[0], ())], count=2)[0].num_cached_tokens == 16
+    for count, some in [(2, slice(1)), (0, slice(1, 3))]:  # with no logprobs, these start before the last is read
+        with guessing(count):
+            outputs = generate(llm, prompts[some], max_tokens=9)
+        assert [out.prompt_token_ids + list(out.outputs[0].token_ids) for out in outputs] == answers[some]
     assert {shape.sequences for shape in replayed} >= {1, 4} and any(shape.guesses for shape in replayed), replayed
     assert_all_free(llm)

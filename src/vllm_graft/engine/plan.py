@@ -27,6 +27,11 @@ class Work(msgspec.Struct, array_like=True):
         return self.state if self.source is None else self.source
 
     @property
+    def slots(self) -> list[int]:
+        """For the state after each token of a decode."""
+        return [*self.spares, self.state] if self.spares else [self.state] * (1 + self.drafts)
+
+    @property
     def decodes(self) -> bool:
         return len(self.tokens) == 1 + self.drafts
 

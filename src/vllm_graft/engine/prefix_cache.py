@@ -88,9 +88,37 @@ class PrefixCache:
         points = sorted(point for point in sequence.snapshot_points if work.position < point <= end)
         points = points[max(0, len(points) - self.states.device.available) :]
         work.snapshots = [(point, int(self.states.take(1)[0])) for point in points]
-        passes_an_edge = end >= len(sequence.tokens) and end % self.block_size <= work.drafts
-        if self.reuse and passes_an_edge and sequence.latest_slot is None and self.spare_states:
+        if end >= len(sequence.tokens) and self._may_end_a_block(work):
+            self._prepare_for_an_edge(sequence)
+
+    def _may_end_a_block(self, work: Work) -> bool:
+        return self.reuse and (work.position + len(work.tokens)) % self.block_size <= work.drafts
+
+    def _prepare_for_an_edge(self, sequence: Sequence) -> None:
+        if self.reuse and sequence.latest_slot is None and self.spare_states:
             sequence.latest_slot = int(self.states.take(1)[0])
+
+    def must_keep_states(self, work: Work) -> bool:
+        """Whether a step that starts before this one is committed must not write where this one does."""
+        return self.recurrent and (work.drafts > 0 or self._may_end_a_block(work))
+
+    def assign_states_after(
+        self, sequences: list[Sequence], last: list[Work], work: list[Work], moving: list[bool]
+    ) -> None:
+        """Gives slots to a decode that starts before the last is committed, as if none of its drafts were accepted."""
+        if not self.recurrent:
+            return
+        for before, item, moves in zip(last, work, moving):
+            taken = self.states.take(item.drafts + moves).tolist() if item.drafts + moves else []
+            item.source, item.state, item.spares = before.slots[0], taken.pop() if moves else before.state, taken
+        for sequence in sequences:
+            self._prepare_for_an_edge(sequence)
+
+    def hand_over(self, sequence: Sequence, work: Work) -> None:
+        """Such a decode has read the last state by the time that anything else can write to its slot."""
+        if sequence.state is not None and sequence.state != work.state:
+            self.states.device.release([sequence.state])
+            sequence.state = work.state
 
     def commit(self, sequence: Sequence, work: Work) -> None:
         """The sequence has its new tokens by now. All but the last of them were drafts."""
@@ -107,7 +135,7 @@ class PrefixCache:
 
     def _keep_states(self, sequence: Sequence, work: Work) -> None:
         """Of the states that the step wrote, keeps the last accepted one, and one at a block's edge. None is copied."""
-        slots, first = [*work.spares, work.state], work.position + len(work.tokens) - work.drafts
+        slots, first = work.slots, work.position + len(work.tokens) - work.drafts
         edge = sequence.computed // self.block_size * self.block_size
         if sequence.latest_slot is not None and edge >= first:
             slots[edge - first], sequence.latest_slot = sequence.latest_slot, slots[edge - first]

@@ -26,7 +26,7 @@ class Sampling:
         self._processors = [(p, len(inspect.signature(p).parameters) == 3) for p in params.logits_processors or []]
         self._counts: Counter[int] = Counter()
         self._tensors: dict[str, torch.Tensor] = {}
-        self._followed = sequence.prompt_length
+        self._followed, self.released = sequence.prompt_length, False
 
     def draw(self, ahead: int) -> Draw:
         """For the next token, or for one that many drafts later."""
@@ -40,7 +40,7 @@ class Sampling:
         return Draw(params.temperature, max(0, params.top_k), params.top_p, params.min_p, seed)
 
     def release(self) -> None:
-        self._tensors = {}
+        self._tensors, self.released = {}, True
 
     def adjust(self, logits: torch.Tensor) -> None:
         """Applies the request's rules to one row, in place."""

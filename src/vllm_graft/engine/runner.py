@@ -23,6 +23,14 @@ _GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 class Output(NamedTuple):
     logits: torch.Tensor | None  # those that the plan's work asks for, on rank 0
     tokens: torch.Tensor  # the step's own, with the guesses filled in
+    replayed: bool = False  # from a graph, whose next replay overwrites both
+
+
+class Outcome(NamedTuple):
+    """Of a decode step, while only the device knows it."""
+
+    tokens: torch.Tensor  # each sequence's last new one
+    accepted: torch.Tensor | None  # [1]: how many drafts, if the only sequence had any
 
 
 class _Shape(NamedTuple):
@@ -56,12 +64,11 @@ class Runner:
         self.states.apply(plan.states)
         snapshots = [(work.state, slot) for work in plan.work if work.decodes for _, slot in work.snapshots]
         if shape := self._graph_for(plan):
-            graph, batch, logits = self._graphs[shape]
             self._fixed_batch(plan.work, shape)
-            graph.replay()
+            self._fixed_upload.send()
+            output = self._replay(shape, len(plan.work))
             self.states.copy(snapshots)
-            rows = len(plan.work) * (1 + shape.drafts)
-            return Output(None if logits is None else logits[:rows], batch.tokens[:rows])
+            return output
 
         batch = self._batch(plan.work, plan.guesses, self._upload)
         batch.embeddings = self._image_embeddings(plan.work)
@@ -69,6 +76,23 @@ class Runner:
         self.states.copy(snapshots)
         logits = self.model.logits(hidden, batch.logit_rows)  # last, so that rank 0 learns of any rank's failure
         return Output(logits, batch.tokens)
+
+    def run_after(self, plans: list[Plan], outcome: Outcome) -> Output:
+        """Queues the step after a replay. It has a plan for each number of accepted drafts, less the first tokens."""
+        shape, sequences = self._graph_for(plans[0]), len(plans[0].work)
+        assert shape
+        self.kv.apply(plans[0].kv)
+        self.states.apply(plans[0].states)
+        for number, plan in enumerate(plans):
+            batch = self._fixed_batch(plan.work, shape, another_version=number > 0)
+        self._fixed_upload.send(outcome.accepted)
+        torch.clamp(outcome.tokens, min=0, out=batch.tokens[:: 1 + shape.drafts][:sequences])
+        return self._replay(shape, sequences)
+
+    def _replay(self, shape: _Shape, sequences: int) -> Output:
+        (graph, batch, logits), rows = self._graphs[shape], sequences * (1 + shape.drafts)
+        graph.replay()
+        return Output(None if logits is None else logits[:rows], batch.tokens[:rows], replayed=True)
 
     def capture(self, most_sequences: int, most_drafts: int, most_length: int) -> int:
         """Records a CUDA graph for each shape of decode step, good at any context length."""
@@ -85,6 +109,7 @@ class Runner:
         memory = torch.cuda.graph_pool_handle()
         for shape in reversed(shapes):
             batch, graph = self._fixed_batch([], shape), torch.cuda.CUDAGraph()
+            self._fixed_upload.send()
             self.model.logits(self.model.forward(batch), batch.logit_rows)
             with torch.cuda.graph(graph, pool=memory):
                 logits = self.model.logits(self.model.forward(batch), batch.logit_rows)
@@ -102,8 +127,8 @@ class Runner:
         blocks, slot = np.full(-(-length // self._specs[0].block_size), self.kv.scratch), self.states.scratch
         return Work([0] * (1 + drafts), length - 1 - drafts, blocks, 1 + drafts, drafts, slot, spares=[slot] * drafts)
 
-    def _fixed_batch(self, work: list[Work], shape: _Shape) -> Batch:
-        self._fixed_upload.rewind()
+    def _fixed_batch(self, work: list[Work], shape: _Shape, another_version: bool = False) -> Batch:
+        self._fixed_upload.begin(another_version)
         padding = [self._padding(1 + shape.drafts, shape.drafts)] if len(work) < shape.sequences else []
         return self._batch(work + padding * (shape.sequences - len(work)), shape.guesses, self._fixed_upload)
 
@@ -122,7 +147,7 @@ class Runner:
         batch = Batch(token_ids, position_ids, logit_ids, attention, self._kv_by_layer)
 
         if delta := self.model.delta:
-            walks = [Walk(item.first_state, [*item.spares, item.state]) for item in work if item.decodes]
+            walks = [Walk(item.first_state, item.slots) for item in work if item.decodes]
             runs = [
                 Run(len(item.tokens), item.state, [(at - item.position, slot) for at, slot in item.snapshots])
                 for item in work[len(walks) :]

@@ -7,15 +7,16 @@ gives, and never which.
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from vllm.sequence import Logprob
 
 from vllm_graft.engine.plan import Work
 from vllm_graft.engine.rules import Sampling
-from vllm_graft.engine.runner import Output
+from vllm_graft.engine.runner import Outcome, Output
 from vllm_graft.kernels.sampling import Draw
+from vllm_graft.kernels.upload import download
 
 Logprobs = dict[int, Logprob]
 Sample = Callable[[torch.Tensor, list[Draw]], torch.Tensor]
@@ -32,70 +33,94 @@ class Sampled:
 class _Row(NamedTuple):
     number: int  # among the logits
     rule: Sampling
-    ahead: int | None  # the drafts before it; None in the middle of a prompt
+    ahead: int | None  # the drafts before it; None if its token is not wanted, as in the middle of a prompt
+
+    @property
+    def has_rules(self) -> bool:
+        return self.ahead is not None and (self.rule.adjusts or self.rule.guide.constrains)
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.ahead is not None and self.rule.logprobs is not None
 
 
-def sample_step(
-    output: Output, work: list[Work], rules: list[Sampling], sample: Sample
-) -> list[Iterator[Sampled]] | str:
-    """Each sequence's new tokens. It must take one before it asks for the next. Text is why the step failed."""
-    assert output.logits is not None
-    logits, each, rows = output.logits, 1 + work[0].drafts, []
-    ends = list(itertools.accumulate(item.logits for item in work))
-    for item, rule, end in zip(work, rules, ends):
-        ready = item.position + len(item.tokens) >= len(rule.sequence.tokens)
-        rows += [_Row(end - each + ahead, rule, ahead if ready else None) for ahead in range(each)]
-    results, sent = _draw(sample, logits, rows, output.tokens if each > 1 else None)
-    if any(result.token == -1 for result in results):
-        return "the logits are not finite"
-
-    for item, rule, result, end in zip(work, rules, results[::each], ends):
-        sequence = rule.sequence
-        if sequence.wants_scores:  # row n of the prompt scores token n + 1
-            first = max(item.position, sequence.scored or 0)
-            targets = sequence.tokens[first + 1 : min(item.position + item.logits + 1, sequence.prompt_length)]
-            scoring = logits[end - item.logits + first - item.position :][: len(targets)]
-            result.prompt_logprobs = _logprobs(scoring, targets, [rule.params.prompt_logprobs] * len(targets))
-    shares = (slice(first, first + each) for first in range(0, len(rows), each))
-    return [_verified(sample, logits, rows[own], results[own], sent[own][1:]) for own in shares]
-
-
-def accepts(draft: int, drawn: int | None) -> bool:
+def accepts(draft: Any, drawn: Any) -> Any:
+    """For numbers and for tensors."""
     return draft == drawn
 
 
-def _verified(
-    sample: Sample, logits: torch.Tensor, rows: list[_Row], results: list[Sampled], drafts: list[int]
-) -> Iterator[Sampled]:
-    """A rule can depend on the tokens just accepted, so a row that has any is drawn anew when its turn comes."""
-    yield (result := results[0])
-    for row, draft, drawn_already in zip(rows[1:], drafts, results[1:]):
-        if not accepts(draft, result.token):
-            return
-        yield (result := _draw(sample, logits, [row._replace(ahead=0)])[0][0] if _has_rules(row) else drawn_already)
+class Drawing:
+    """One step's sampling. Making it launches the draws, and `results` waits for them."""
 
+    def __init__(self, output: Output, work: list[Work], rules: list[Sampling], sample: Sample) -> None:
+        assert output.logits is not None
+        self.logits, self.work, self.rules, self.sample = output.logits, work, rules, sample
+        self.each, self.ends = 1 + work[0].drafts, list(itertools.accumulate(item.logits for item in work))
+        self.rows: list[_Row] = []
+        for item, rule, end in zip(work, rules, self.ends):
+            ready = not rule.released and item.position + len(item.tokens) >= len(rule.sequence.tokens)
+            self.rows += [_Row(end - self.each + ahead, rule, ahead if ready else None) for ahead in range(self.each)]
+        tokens = self._draw(self.rows)
+        self._drawn = torch.cat([tokens, output.tokens]) if self.each > 1 else tokens
+        self._read: Callable[[], list[int]] = self._drawn.tolist
 
-def _has_rules(row: _Row) -> bool:
-    return row.rule.adjusts or row.rule.guide.constrains
+    @property
+    def needs_logits_again(self) -> bool:
+        return any(row.wants_logprobs or (row.ahead and row.has_rules) for row in self.rows)
 
+    def outcome(self) -> Outcome:
+        """For a decode without drafts, or of one sequence."""
+        self._read = download(self._drawn)
+        if self.each == 1:
+            return Outcome(self._drawn, None)
+        accepted = accepts(self._drawn[self.each + 1 :], self._drawn[: self.each - 1]).cumprod(0).sum(0, keepdim=True)
+        return Outcome(self._drawn.index_select(0, accepted), accepted)
 
-def _draw(
-    sample: Sample, logits: torch.Tensor, rows: list[_Row], sent: torch.Tensor | None = None
-) -> tuple[list[Sampled], list[int]]:
-    """Logprobs are the model's own, before any rule. The token is -1 for bad logits. Reads `sent` back as well."""
-    own = _picked(logits, rows)
-    if rules := [(number, row.rule) for number, row in enumerate(rows) if row.ahead == 0 and _has_rules(row)]:
-        own = _ruled(own, rules)
-    tokens = sample(own, [Draw() if ahead is None else rule.draw(ahead) for _, rule, ahead in rows])
-    read = (tokens if sent is None else torch.cat([tokens, sent])).tolist()
-    results = [Sampled(None if row.ahead is None and token >= 0 else token) for row, token in zip(rows, read)]
+    def results(self) -> list[Iterator[Sampled]] | str:
+        """Each sequence's new tokens. It must take one before it asks for the next. Text is why the step failed."""
+        read, rows, each = self._read(), self.rows, self.each
+        if -1 in read:
+            return "the logits are not finite"
+        results, sent = self._results(rows, read), read[len(rows) :]
+        for item, rule, result, end in zip(self.work, self.rules, results[::each], self.ends):
+            sequence = rule.sequence
+            if sequence.wants_scores:  # row n of the prompt scores token n + 1
+                first = max(item.position, sequence.scored or 0)
+                targets = sequence.tokens[first + 1 : min(item.position + item.logits + 1, sequence.prompt_length)]
+                scoring = self.logits[end - item.logits + first - item.position :][: len(targets)]
+                result.prompt_logprobs = _logprobs(scoring, targets, [rule.params.prompt_logprobs] * len(targets))
+        shares = (slice(first, first + each) for first in range(0, len(rows), each))
+        return [self._verified(rows[own], results[own], sent[own][1:]) for own in shares]
 
-    wanted = [n for n, row in enumerate(rows) if row.ahead is not None and row.rule.logprobs is not None]
-    if wanted and -1 not in read:
-        some, counts = _picked(logits, [rows[n] for n in wanted]), [rows[n].rule.logprobs or 0 for n in wanted]
-        for n, logprobs in zip(wanted, _logprobs(some, [read[n] for n in wanted], counts)):
-            results[n].logprobs = logprobs
-    return results, read[len(rows) :]
+    def _verified(self, rows: list[_Row], results: list[Sampled], drafts: list[int]) -> Iterator[Sampled]:
+        """A rule can depend on the tokens just accepted, so a row that has any is drawn anew when its turn comes."""
+        yield (result := results[0])
+        for row, draft, drawn_already in zip(rows[1:], drafts, results[1:]):
+            if not accepts(draft, result.token):
+                return
+            yield (result := self._draw_again(row) if row.has_rules else drawn_already)
+
+    def _draw_again(self, row: _Row) -> Sampled:
+        rows = [row._replace(ahead=0)]
+        if -1 in (tokens := self._draw(rows).tolist()):
+            raise FloatingPointError("a rule made the logits NaN")
+        return self._results(rows, tokens)[0]
+
+    def _draw(self, rows: list[_Row]) -> torch.Tensor:
+        """The token is -1 for bad logits."""
+        own = _picked(self.logits, rows)
+        if rules := [(number, row.rule) for number, row in enumerate(rows) if row.ahead == 0 and row.has_rules]:
+            own = _ruled(own, rules)
+        return self.sample(own, [Draw() if ahead is None else rule.draw(ahead) for _, rule, ahead in rows])
+
+    def _results(self, rows: list[_Row], tokens: list[int]) -> list[Sampled]:
+        """Logprobs are the model's own, before any rule."""
+        results = [Sampled(None if row.ahead is None else token) for row, token in zip(rows, tokens)]
+        if wanted := [n for n, row in enumerate(rows) if row.wants_logprobs]:
+            some, counts = _picked(self.logits, [rows[n] for n in wanted]), [rows[n].rule.logprobs or 0 for n in wanted]
+            for n, logprobs in zip(wanted, _logprobs(some, [tokens[n] for n in wanted], counts)):
+                results[n].logprobs = logprobs
+        return results
 
 
 def _ruled(logits: torch.Tensor, rules: list[tuple[int, Sampling]]) -> torch.Tensor:
@@ -118,7 +143,7 @@ def _picked(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
 
 
 def rehearse(sample: Sample, logits: torch.Tensor, rows: int) -> None:
-    """Takes as much memory as `sample_step` can for these logits, and runs the same kernels."""
+    """Takes as much memory as a `Drawing` can for these logits, and runs the same kernels."""
     for own in (logits[:rows], _ruled(logits[:rows], [])):
         sample(own, [Draw(1.0, top_p=0.5, min_p=0.1)] * rows)
     _logprobs(logits, [0] * len(logits), [1] * len(logits))

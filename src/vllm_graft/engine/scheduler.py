@@ -4,6 +4,8 @@ import bisect
 from dataclasses import dataclass
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from vllm_graft.engine.plan import Plan, Work
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.sequence import Sequence
@@ -46,7 +48,8 @@ class Scheduler:
 
     @property
     def only_decodes(self) -> bool:
-        return not self.waiting and all(sequence.remaining == 1 for sequence in self.running)
+        may_admit = self.waiting and len(self.running) < self.most_sequences
+        return not may_admit and all(sequence.remaining == 1 for sequence in self.running)
 
     def schedule(self) -> Step | None:
         """The next step, which must be followed by `succeeded` or `failed`. None if nothing is left."""
@@ -54,14 +57,52 @@ class Scheduler:
         if not counts:
             return None
         sequences = sorted(counts, key=lambda sequence: counts[sequence] > 1)
-        drafts = self._drafts(sequences)
+        drafts = self._drafts(sequences) or [[]] * len(sequences)
         work = [self._work(sequence, counts[sequence], some) for sequence, some in zip(sequences, drafts)]
         self.cache.assign_states(sequences, work)
         return Step(Plan(work, self.cache.kv.moves, self.cache.states.moves), sequences)
 
+    def sequels(self, step: Step) -> list[Plan]:
+        """Plans the decode after one that is still under way, once for each number of its drafts that may be accepted.
+
+        The first tokens are left open. There is none where more is unknown: several sequences' drafts, or a copy's.
+        """
+        sequences, drafted = step.sequences, step.plan.work[0].drafts
+        if sequences != self.running or not self.only_decodes or (drafted and len(sequences) > 1):
+            return []
+        self.settle(step.plan, True)
+        moving = [self.cache.must_keep_states(work) for work in step.plan.work]
+        drafts = self._drafts(sequences, 1 + drafted, sum(moving))
+        if drafts is None:
+            return []
+        work = [
+            Work(
+                [0, *some], last.position + 1, sequence.blocks, 1 + len(some), len(some), rotary_shift=last.rotary_shift
+            )
+            for sequence, last, some in zip(sequences, step.plan.work, drafts)
+        ]
+        self.cache.assign_states_after(sequences, step.plan.work, work, moving)
+        others = [
+            [replace(work[0], position=work[0].position + accepted, source=slot)]
+            for accepted, slot in enumerate(step.plan.work[0].slots[1:], 1)
+        ]
+        return [Plan(each, self.cache.kv.moves, self.cache.states.moves) for each in [work, *others]]
+
+    def go_on(self, step: Step, sequels: list[Plan]) -> Step:
+        """After `step` has succeeded: the sequel that the device has taken."""
+        plan = sequels[max(0, step.sequences[0].computed - sequels[0].work[0].position) if len(sequels) > 1 else 0]
+        for sequence, work in zip(step.sequences, plan.work):
+            self.cache.hand_over(sequence, work)
+        return Step(plan, step.sequences)
+
+    def abandon(self, step: Step, sequels: list[Plan]) -> None:
+        """For the sequels of a step that has failed."""
+        for before, work in zip(step.plan.work, sequels[0].work if sequels else ()):
+            self.cache.states.device.release(work.spares + [work.state] * (work.state != before.state))
+
     def succeeded(self, step: Step) -> None:
-        self._settle(True)
-        for sequence, work in zip(step.sequences, step.plan.work):
+        self.settle(step.plan, True)
+        for sequence, work in self._still_running(step):
             self.cache.commit(sequence, work)
             if work.drafts and sequence.drafter:
                 sequence.drafter.learn(work.tokens[1:], accepted := max(0, sequence.computed - work.position - 1))
@@ -74,9 +115,9 @@ class Scheduler:
 
     def failed(self, step: Step) -> list[Sequence]:
         """Queues a failed step's sequences to run again, alone and in smaller chunks. Returns those given up on."""
-        self._settle(False)
+        self.settle(step.plan, False)
         hopeless = []
-        for sequence, work in zip(step.sequences, step.plan.work):
+        for sequence, work in self._still_running(step):
             self.running.remove(sequence)
             self.cache.discard(sequence, work)
             if len(step.sequences) == 1 and len(work.tokens) > _SMALLEST_RETRY:
@@ -88,9 +129,18 @@ class Scheduler:
             self.add(sequence)
         return hopeless
 
-    def _settle(self, moved: bool) -> None:
-        self.cache.kv.settle(moved)
-        self.cache.states.settle(moved)
+    def _still_running(self, step: Step) -> list[tuple[Sequence, Work]]:
+        """A sequence can end while a step of it is under way."""
+        for sequence, work in zip(step.sequences, step.plan.work):
+            if not len(sequence.blocks):
+                self.cache.states.device.release(work.spares)
+        return [(sequence, work) for sequence, work in zip(step.sequences, step.plan.work) if len(sequence.blocks)]
+
+    def settle(self, plan: Plan, moved: bool) -> None:
+        """Notes whether a plan's moves have been made, unless that has been done."""
+        if plan.kv is self.cache.kv.moves:
+            self.cache.kv.settle(moved)
+            self.cache.states.settle(moved)
         self._encoded.clear()
 
     def _suspect(self) -> dict[Sequence, int]:
@@ -141,16 +191,20 @@ class Scheduler:
                 return False
         return True
 
-    def _drafts(self, sequences: list[Sequence]) -> list[list[int]]:
-        """Equally many for each, and only if all of them decode."""
+    def _drafts(self, sequences: list[Sequence], pending: int = 0, slots: int = 0) -> list[list[int]] | None:
+        """Equally many for each, and only if all of them decode. They follow up to `pending` tokens that are not yet
+        known, and leave so many state slots free. None if there is no room for them."""
         most = min(self.most_drafts, most_drafts_for(len(sequences)), self.most_tokens // len(sequences) - 1)
         if self.cache.recurrent:
-            most = min(most, self.cache.spare_states // len(sequences))
-        most = min(most, *(sequence.room_for_drafts for sequence in sequences))
-        wanted = [sequence.drafter.propose(most) if most > 0 and sequence.drafter else [] for sequence in sequences]
+            most = min(most, (self.cache.spare_states - slots) // len(sequences))
+        if (most := min(most, *(sequence.room_for_drafts - pending for sequence in sequences))) < 0:
+            return None
+        wanted = [sequence.drafter.propose(most) if most and sequence.drafter else [] for sequence in sequences]
         count = max(map(len, wanted))
-        if not count or not all(self.cache.grow(sequence, count) for sequence in sequences):
-            return [[] for _ in sequences]
+        if pending and any(set(drafts) - {GUESS} for drafts in wanted):
+            return None
+        if not all(self.cache.grow(sequence, pending + count) for sequence in sequences):
+            return None
         filler = GUESS if any(GUESS in drafts for drafts in wanted) else 0
         return [drafts + [filler] * (count - len(drafts)) for drafts in wanted]
 

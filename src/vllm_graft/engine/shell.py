@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.config import DecodingConfig
 from vllm.engine.async_llm_engine import _AsyncLLMEngine
@@ -29,7 +29,7 @@ from vllm_graft.engine.guide import Vocabulary, extras_of, grammar_of
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.request import Choice, FailedOutput, Request
 from vllm_graft.engine.runner import Output
-from vllm_graft.engine.sampler import Sampled, sample_step
+from vllm_graft.engine.sampler import Drawing, Sampled
 from vllm_graft.engine.scheduler import Scheduler, Step
 from vllm_graft.engine.sequence import Sequence
 from vllm_graft.engine.stats import Tally
@@ -38,6 +38,14 @@ logger = init_logger("vllm.graft")
 
 _CONFIGS = ["model", "cache", "parallel", "scheduler", "device", "load", "lora", "speculative", "prompt_adapter"]
 _LOG_INTERVAL_S = 5
+
+
+class _Flight(NamedTuple):
+    """A step that has been launched. Text is why that failed."""
+
+    step: Step
+    choices: list[Choice]
+    output: Output | str
 
 
 def new_engine(cls: type, **arguments: Any) -> object:
@@ -85,7 +93,7 @@ class Engine(LLMEngine):
         self._requests: dict[str, Request] = {}
         self._choices: dict[Sequence, Choice] = {}
         self._runs_ahead = worker.graphs and self.parallel_config.world_size == 1
-        self._ahead: tuple[Step, Output | str] | None = None
+        self._flight: _Flight | None = None
         self._arrivals = itertools.count()
         self._tally, self.log_stats = Tally(self.scheduler), log_stats
         self.stat_loggers = (stat_loggers or self._stat_loggers()) if log_stats else {}
@@ -126,26 +134,46 @@ class Engine(LLMEngine):
         for name in [request_id] if isinstance(request_id, str) else request_id:
             if request := self._requests.pop(name, None):
                 for choice in request.choices:
-                    if not (self._ahead and choice.sequence in self._ahead[0].sequences):  # else once that step is over
-                        self._retire(choice)
+                    self._retire(choice)
         self._rest_if_idle()
 
     def step(self) -> list[RequestOutput]:
-        """With graphs, the next decode is under way before this one's outputs are made and sent."""
-        advanced: list[Request] = []
-        failed: list[RequestOutput] = []
-        if self._ahead:
-            (step, output), self._ahead = self._ahead, None
-            results = output if isinstance(output, str) else self._worker.finish(partial(self._sample, step, output))
-            advanced, failed = self._settle(step, results)
-        elif next_step := self._schedule():
-            results = self.model_executor.execute_model((next_step.plan, partial(self._sample, next_step)))
-            advanced, failed = self._settle(next_step, results)
-        if self._runs_ahead and self.scheduler.only_decodes and (next_step := self._schedule()):
-            self._ahead = next_step, self.model_executor.execute_model((next_step.plan, lambda output: output))
+        """With graphs, the next decode is under way before this one's tokens are read, or at least sent."""
+        flight, self._flight = self._flight or self._launch(), None
+        advanced, failed = self._land(flight) if flight else ([], [])
+        if self._runs_ahead and not self._flight and self.scheduler.only_decodes:
+            self._flight = self._launch()
         self._rest_if_idle()
         self.do_log_stats()
         return [*failed, *filter(None, (request.report() for request in advanced))]
+
+    def _launch(self) -> _Flight | None:
+        if not (step := self._schedule()):
+            return None
+        choices = [self._choices[sequence] for sequence in step.sequences]
+        return _Flight(step, choices, self.model_executor.execute_model(step.plan))
+
+    def _land(self, flight: _Flight) -> tuple[list[Request], list[RequestOutput]]:
+        """Returns the requests that have news, and the outputs of those that failed."""
+        (step, choices, output), guarded, runner = flight, self._worker.guarded, self._worker.runner
+        if isinstance(output, str):
+            return self._conclude(choices, {}, self._give_up(step, output))
+        rules, sample = [choice.sampling for choice in choices], runner.forms.ops.sample
+        if isinstance(drawing := guarded(lambda: Drawing(output, step.plan.work, rules, sample)), str):
+            return self._conclude(choices, {}, self._give_up(step, drawing))
+
+        may_go_on = self._runs_ahead and output.replayed and not drawing.needs_logits_again
+        if sequels := self.scheduler.sequels(step) if may_go_on else []:
+            following = guarded(lambda: runner.run_after(sequels, drawing.outcome()))
+            self.scheduler.settle(sequels[0], moved=not isinstance(following, str))
+        if isinstance(results := guarded(drawing.results), str):
+            self.scheduler.abandon(step, sequels)
+            return self._conclude(choices, {}, self._give_up(step, results))
+        advanced, causes = self._take_all(choices, results)
+        self.scheduler.succeeded(step)
+        if sequels:
+            self._flight = _Flight(self.scheduler.go_on(step, sequels), choices, following)
+        return self._conclude(choices, advanced, causes)
 
     def _schedule(self) -> Step | None:
         step, now = self.scheduler.schedule(), time.time()
@@ -154,31 +182,32 @@ class Engine(LLMEngine):
                 metrics.first_scheduled_time, metrics.time_in_queue = now, now - metrics.arrival_time
         return step
 
-    def _sample(self, step: Step, output: Output) -> list[Iterator[Sampled]] | str:
-        rules = [self._choices[sequence].sampling for sequence in step.sequences]
-        return sample_step(output, step.plan.work, rules, self._worker.runner.forms.ops.sample)
+    def _give_up(self, step: Step, cause: str) -> dict[Request, str]:
+        """On those requests that are not to be tried again."""
+        causes = {self._choices[sequence].request: cause for sequence in self.scheduler.failed(step)}
+        outcome = f"giving up on {next(iter(causes)).request_id}" if causes else "retrying its requests"
+        logger.warning("A step failed (%s): %s", cause, outcome)
+        return causes
 
-    def _settle(self, step: Step, results: list[Iterator[Sampled]] | str) -> tuple[list[Request], list[RequestOutput]]:
-        """Returns the requests that have news, and the outputs of those that failed."""
-        choices, now = [self._choices[sequence] for sequence in step.sequences], time.time()
+    def _take_all(
+        self, choices: list[Choice], results: list[Iterator[Sampled]]
+    ) -> tuple[dict[Request, None], dict[Request, str]]:
         advanced: dict[Request, None] = {}
-        causes: dict[Request, str] = {}
-        if isinstance(results, str):
-            causes = {self._choices[sequence].request: results for sequence in self.scheduler.failed(step)}
-            outcome = f"giving up on {next(iter(causes)).request_id}" if causes else "retrying its requests"
-            logger.warning("A step failed (%s): %s", results, outcome)
-        else:
-            for choice, tokens in zip(choices, results):
-                before = len(choice.pieces)
-                try:
-                    self._take(choice, tokens, now)
-                except Exception as error:
-                    logger.exception("The output of request %s failed", choice.request.request_id)
-                    causes[choice.request] = type(error).__name__
-                if len(choice.pieces) > before:
-                    advanced[choice.request] = None
-            self.scheduler.succeeded(step)
+        causes, now = {}, time.time()
+        for choice, tokens in zip(choices, results):
+            before = len(choice.pieces)
+            try:
+                self._take(choice, tokens, now)
+            except Exception as error:
+                logger.exception("The output of request %s failed", choice.request.request_id)
+                causes[choice.request] = type(error).__name__
+            if len(choice.pieces) > before:
+                advanced[choice.request] = None
+        return advanced, causes
 
+    def _conclude(
+        self, choices: list[Choice], advanced: Iterable[Request], causes: dict[Request, str]
+    ) -> tuple[list[Request], list[RequestOutput]]:
         failed = [FailedOutput(request.request_id, cause) for request, cause in causes.items() if self._wanted(request)]
         self.abort_request([output.request_id for output in failed])
         for choice in choices:
@@ -187,7 +216,7 @@ class Engine(LLMEngine):
         healthy = list(filter(self._wanted, advanced))
         for request in healthy:
             if request.finished:
-                self._tally.finish(self._requests.pop(request.request_id), now)
+                self._tally.finish(self._requests.pop(request.request_id), time.time())
         return healthy, list(failed)
 
     def _wanted(self, request: Request) -> bool:
@@ -206,6 +235,9 @@ class Engine(LLMEngine):
         if self._choices.pop(choice.sequence, None):
             self.scheduler.remove(choice.sequence)
             choice.sampling.release()
+        if self._flight and all(each.sampling.released for each in self._flight.choices):  # nobody waits for it
+            (step, _, output), self._flight = self._flight, None
+            self.scheduler.failed(step) if isinstance(output, str) else self.scheduler.succeeded(step)
 
     def _rest_if_idle(self) -> None:
         if not self._requests:  # waiting for the next plan, the other ranks would time out
@@ -222,7 +254,7 @@ class Engine(LLMEngine):
         return len(self._requests)
 
     def has_unfinished_requests(self, *_: int) -> bool:
-        return bool(self._requests or self._ahead)
+        return bool(self._requests)
 
     has_unfinished_requests_for_virtual_engine = has_unfinished_requests
 

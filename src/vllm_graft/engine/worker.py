@@ -163,16 +163,16 @@ class Worker:
         set_random_seed(self.model_config.seed)
 
     @devices.inferring
-    def execute_model(self, job: tuple[Plan, Callable[[Output], T]] | None) -> T | str | None:
-        """On rank 0: runs a plan on all ranks and hands the logits to the job's function. Text is why that failed."""
-        self.ranks.send(job and job[0])
-        return job and self._attempt(*job)
+    def execute_model(self, plan: Plan | None) -> Output | str | None:
+        """On rank 0: runs a plan on all ranks. Text is why that failed."""
+        self.ranks.send(plan)
+        return self._attempt(plan) if plan else None
 
     @devices.inferring
     def start_worker_execution_loop(self) -> None:
         with self._in_lockstep():
             while plan := self.ranks.receive():
-                self._attempt(plan, lambda _: None)
+                self._attempt(plan)
 
     @contextmanager
     def _in_lockstep(self) -> Iterator[None]:
@@ -186,13 +186,13 @@ class Worker:
             os._exit(1)
 
     @devices.inferring
-    def finish(self, rest: Callable[[], T]) -> T | str:
-        """Runs what was left of the only rank's step."""
-        return self._guarded(rest, list)
+    def guarded(self, run: Callable[[], T]) -> T | str:
+        """For a part of a step that has no collectives. Text is why it failed."""
+        return self._guarded(run, list)
 
-    def _attempt(self, plan: Plan, use: Callable[[Any], T]) -> T | str:
+    def _attempt(self, plan: Plan) -> Output | str:
         self.ranks.begin_step()
-        return self._guarded(lambda: use(self.runner.run(plan)), lambda: self._collectives_of(plan))
+        return self._guarded(lambda: self.runner.run(plan), lambda: self._collectives_of(plan))
 
     def _guarded(self, run: Callable[[], T], collectives: Callable[[], list[Shape]]) -> T | str:
         try:
