@@ -20,7 +20,7 @@ from vllm_graft.models.interface import GUESS
 
 RANKS = 4
 _NARROW = 32  # rows, up to which a matmul is priced as the library's one-row case
-_GATHERS, _SCATTERS = {"index_select", "index", "gather"}, {"index_copy_", "index_put_", "index_fill_"}
+_GATHERS, _SCATTERS = {"index_select", "index", "gather"}, {"index_copy_", "index_put_", "index_fill_", "scatter_"}
 
 
 def _bytes(tensors):
@@ -33,15 +33,15 @@ def _tensors(tree):
 
 
 class _Counting(TorchDispatchMode):
-    def __init__(self, counts):
+    def __init__(self, counts, tokens):
         super().__init__()
-        self.counts = counts
+        self.counts, self.tokens = counts, tokens
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name, kwargs, counts = func.overloadpacket.__name__, kwargs or {}, self.counts
         if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             counts["host_reads"] += 1
-            return skewed_picks(len(args[0]))
+            return skewed_picks(self.tokens).flatten().bincount(minlength=len(args[0]))
         result = func(*args, **kwargs)
         inputs, outputs = _tensors(args), _tensors(result)
         if not (any(each.is_meta for each in outputs) and is_launch(func, args, result)):
@@ -84,7 +84,7 @@ class Counter:
         group = SimpleNamespace(all_reduce=collective, gather=lambda tensor, *_: collective(tensor, ranks=RANKS))
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch("vllm.distributed.communication_op.get_tp_group", lambda: group))
-            stack.enter_context(_Counting(counts))
+            stack.enter_context(_Counting(counts, new + drafts))
             logits = self.runner.run(Plan([work])).logits
             sample(logits.float(), [Draw(1.0, 20, 0.95)] * len(logits))
         return dict(counts)

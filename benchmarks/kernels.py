@@ -70,7 +70,7 @@ def linear():
 
 def norms():
     for x in (random(1, HIDDEN), random(8192, HIDDEN)):
-        stream, total = OPS.residual(x, 1e-6), x.float()
+        stream, total = OPS.residual(x, 1e-6, OPS.linear), x.float()
         runs = {"ours": lambda: stream.normed(x), "torch": lambda: F.rms_norm(total.add_(x), [HIDDEN]).to(x.dtype)}
         yield f"add and norm, {len(x):,}", runs
 

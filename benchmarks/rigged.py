@@ -50,9 +50,9 @@ def busiest_tenth(picks, experts):
     return picks.flatten().bincount(minlength=experts).topk(experts // 10).values.sum().item() / picks.numel()
 
 
-def skew(x, experts):
+def skew(x, router, experts):
     """Makes the router blind to what all tokens share, then spreads its rows' lengths until a tenth gets a third."""
-    router, mean = experts.router[: experts.routed], torch.nn.functional.normalize(x.float().mean(0), dim=0)
+    mean = torch.nn.functional.normalize(x.float().mean(0), dim=0)
     blind = router.float() - torch.outer(router.float() @ mean, mean)
     scores, noise, low, high = x.float() @ blind.T, torch.linspace(-1, 1, len(blind), device=x.device), 0, 4
     for _ in range(8):
@@ -63,14 +63,15 @@ def skew(x, experts):
 
 
 @around(SparseMlp, "__call__")
-def route(original, mlp, x, step):
-    experts = mlp.experts
+def route(original, mlp, x, scores, step):
+    experts, router = mlp.experts, mlp.projection[: mlp.experts.routed]
     if orders.get("task") == "skew":
-        skew(x, experts)
+        skew(x, router, experts)
+        scores = x @ mlp.projection.T
     if orders.get("task") == "routing":
-        picks = (x @ experts.router[: experts.routed].T).topk(experts.picks).indices
+        picks = scores[:, : experts.routed].topk(experts.picks).indices
         note({"rows": len(x), "read": len(picks.unique()), "busiest_tenth": busiest_tenth(picks, experts.routed)})
-    return original(mlp, x, step)
+    return original(mlp, x, scores, step)
 
 
 @around(Runner, "_graph_for")

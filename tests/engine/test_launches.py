@@ -18,8 +18,8 @@ ALLOWED = """
     abs add addcdiv addcmul addmm amax and arange argmax baddbmm bitwise_and bitwise_not bmm cat clamp clone
     constant_pad_nd contiguous copy cos cumsum detach div eq exp exponential fill flatten full gather ge gelu gt hypot
     index index_copy index_fill index_put index_select isfinite layer_norm linalg_vector_norm linear log log_softmax lt
-    masked_fill matmul mm mul ne neg new_full pad repeat reshape rshift rsub sigmoid silu sin softmax softplus stack sub
-    sum to to_copy topk tril where xor zero zeros
+    masked_fill matmul mm mul ne neg new_full new_zeros pad reshape rshift rsub scatter sigmoid silu sin softmax
+    softplus stack sub sum to to_copy topk tril where xor zero zeros
 """
 
 
@@ -38,10 +38,10 @@ def launches_of_each_layer(llm, drafts):
     """In a request's last decode step with that many drafts."""
     counts, call = {}, Layer.__call__
 
-    def counted(layer, x, *others):
+    def counted(layer, *others):
         with Ops() as ops:
-            result = call(layer, x, *others)
-        if len(x) == 1 + drafts:
+            result = call(layer, *others)
+        if len(result) == 1 + drafts:
             counts[layer] = len(ops.launches)
             assert not ops.host_reads
         return result
@@ -56,8 +56,8 @@ def launches_of_each_layer(llm, drafts):
 
 def test_the_launches_of_a_layer(llm):
     """The second attends and the third is recurrent. The first and the last also do work for the whole step."""
-    assert launches_of_each_layer(llm, 0)[1:3] == [34, 36]
-    assert launches_of_each_layer(llm, 2)[1:3] == [36, 49]
+    assert launches_of_each_layer(llm, 0)[1:3] == [34, 35]
+    assert launches_of_each_layer(llm, 2)[1:3] == [36, 48]
 
 
 def test_a_decode_step_reads_from_the_device_once(llm):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.ops import Ops
-from vllm_graft.kernels import experts
+from vllm_graft.kernels import experts, tiled_experts
 
 pytestmark = pytest.mark.floor
 
@@ -29,7 +29,7 @@ def test_any_routing(tokens, count, picks, skew):
 
 @pytest.mark.parametrize("tokens", [3, 1100])
 def test_in_a_small_workspace(monkeypatch, tokens):
-    monkeypatch.setattr(experts, "_WORKSPACE", 4000)
+    monkeypatch.setattr(tiled_experts, "WORKSPACE", 4000)
     arguments = inputs(tokens, 16, 2, 2)
     torch.testing.assert_close(experts.routed_experts(*arguments), experts.reference(*arguments))
 
@@ -48,5 +48,5 @@ def test_skewed_routing_wastes_little(tokens, most):
     """With fewer tokens, padding is cheaper than reading an expert's weights again."""
     chosen = inputs(tokens, 256, 8, 0.45)[1]
     assert 0.3 < chosen.flatten().bincount().topk(26).values.sum() / chosen.numel() < 0.4
-    first, further, *_ = experts.arrange(chosen.numpy(), 256)
-    assert first.size + further.size < most * chosen.numel()
+    first, further, *_ = tiled_experts.arrange(chosen, 256)
+    assert first.numel() + further.numel() < most * chosen.numel()

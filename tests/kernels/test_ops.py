@@ -38,15 +38,22 @@ def test_linear(ops, rows, count, size):
     assert_close(ops.linear(x, weight), x.float() @ weight.float().T)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 5])
+def test_the_residual_stream(ops, rows):
+    x, y, weight = random(rows, HIDDEN), random(rows + 1, HIDDEN)[1:], random(37, HIDDEN)
+    stream = ops.residual(x, 0.5, ops.linear)
+    for times, addend in enumerate([None, y, y]):
+        found, projected = stream.projected(addend, weight)
+        assert_close(found, expected := normed(x.float() + times * y.float(), 0.5))
+        assert_close(projected, expected @ weight.float().T)
+    assert_close(stream.normed(y), normed(x.float() + 3 * y.float(), 0.5))
+
+
 def test_norms_and_gates(ops):
     x, y, both = random(3, HIDDEN), random(4, HIDDEN)[1:], random(3, 2 * 1100)
     assert_close(ops.normed(x, 0.5), normed(x, 0.5))
     assert_close(ops.normed(total := x.clone(), 0.5, y, y[0]), normed(x + y, 0.5) * y[0])
     assert_close(total, x + y)
-    stream = ops.residual(x, 0.5)
-    assert_close(stream.normed(), normed(x, 0.5))
-    for times in (1, 2):
-        assert_close(stream.normed(y), normed(x.float() + times * y.float(), 0.5))
     assert_close(ops.gated(both), F.silu(both[:, :1100].float()) * both[:, 1100:])
     gate, x = both.view(3, -1, 8)[:, -9:], random(3, 9, 8)
     assert_close(ops.sigmoid_gate_(x.clone(), gate), x * gate.float().sigmoid())
@@ -72,26 +79,27 @@ def test_queries_and_keys_are_normed_turned_and_stored(ops, queries, kv_heads, s
 def _experts(many=False):
     count, width, picks = (256 if many else 32, 512, 8) if ON_GPU else (64 if many else 6, 40, 2)
     weights = random(count + 2, 2 * width, HIDDEN) * HIDDEN**-0.5, random(count + 2, HIDDEN, width) * width**-0.5
-    return experts.Experts(random(count + 8, HIDDEN) * HIDDEN**-0.5, *weights, picks, shared=2)
+    return experts.Experts(*weights, picks, shared=2)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 4, 40, 230])
 def test_a_mixture_of_experts(ops, tokens):
     x, layer = random(tokens, HIDDEN), _experts(many=tokens == 3)
-    scores = ops.linear(x, layer.router).float()
+    scores = (given := random(tokens, layer.routed + 8)).float()
     best, chosen = scores[:, : layer.routed].topk(layer.picks + 1)
     clear = best[:, -2] > best[:, -1]  # a tie for the last pick may go either way
-    shares = torch.cat([best[:, :-1].softmax(-1), scores[:, [layer.routed] * 2].sigmoid()], 1)
+    shares = torch.cat([best[:, :-1].softmax(-1), scores[:, layer.routed :][:, :2].sigmoid()], 1)
     chosen = torch.cat([chosen[:, :-1], torch.arange(2, device=DEVICE).expand(tokens, 2) + layer.routed], 1)
     expected = experts.reference(x, chosen, shares, layer.gate_up, layer.down)
-    assert_close(ops.mixture(ops.linear, ops.gated)(x, layer)[clear], expected[clear])
+    assert_close(ops.mixture(x, layer, ops.gated)(x, given, layer)[clear], expected[clear])
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_a_row_of_nan_is_routed_somewhere_and_harms_no_other(ops, tokens):
     x, layer = random(tokens, HIDDEN), _experts()
-    x[0] = torch.nan
-    finite = ops.mixture(ops.linear, ops.gated)(x, layer).isfinite().all(1)
+    scores = random(tokens, layer.routed + 8)
+    x[0] = scores[0] = torch.nan
+    finite = ops.mixture(x, layer, ops.gated)(x, scores, layer).isfinite().all(1)
     assert finite.tolist() == [False] + [True] * (tokens - 1)
 
 

@@ -5,6 +5,7 @@ Qwen folds that weight into the matrix that follows.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -23,34 +24,47 @@ def length(x: Tensor, eps: float) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).hypot_(_constant(eps**0.5, x.device))
 
 
-def _divided(x: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.div(x, lengths, out=x.new_empty(x.shape, dtype=dtype))
-
-
 def normed(x: Tensor, eps: float, addend: Tensor | None = None, weight: Tensor | None = None) -> Tensor:
     """`addend` is first added to `x`, in place."""
-    out = _divided(x, length(x if addend is None else x.add_(addend), eps * x.shape[-1]), x.dtype)
+    lengths = length(x if addend is None else x.add_(addend), eps * x.shape[-1])
+    out = torch.div(x, lengths, out=x.new_empty(x.shape))
     return out if weight is None else out.mul_(weight)
 
 
-def gated_norm_(x: Tensor, gate: Tensor, eps: float, out: Tensor) -> None:
-    """`eps` is added to the sum of squares. Uses `x` as scratch space."""
-    torch.mul(x.div_(length(x, eps)), gate, out=out)
+def gated_norm_(x: Tensor, lengths: Tensor, gate: Tensor, out: Tensor) -> None:
+    """Uses `x` as scratch space."""
+    torch.mul(x.div_(lengths), gate, out=out)
+
+
+class Measured:
+    """Scratch rows in float32. Eight more columns hold the `eps` of `length`, which saves a launch."""
+
+    def __init__(self, shape: tuple[int, ...], eps: float, device: torch.device) -> None:
+        *outer, size = shape
+        self._padded = torch.full((*outer, size + 8), (eps / 8) ** 0.5, dtype=torch.float32, device=device)
+        self.rows, self.lengths = self._padded[..., :size], self._padded.new_empty((*outer, 1))
+
+    def measure(self) -> Tensor:
+        return torch.linalg.vector_norm(self._padded, 2, -1, True, out=self.lengths)
 
 
 class Residual:
-    """The residual stream, in float32. Eight more columns hold the norm's epsilon, which saves a launch."""
+    """The residual stream, in float32."""
 
-    def __init__(self, start: Tensor, eps: float) -> None:
-        (tokens, size), self.dtype = start.shape, start.dtype
-        self._padded = start.new_full((tokens, size + 8), (eps * size / 8) ** 0.5, dtype=torch.float32)
-        self._sum = self._padded[:, :size].copy_(start)
+    def __init__(self, start: Tensor, eps: float, linear: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._sum, self._linear = Measured(start.shape, eps * start.shape[1], start.device), linear
+        self._sum.rows.copy_(start)
+        self._normed = torch.empty_like(start)
 
-    def normed(self, addend: Tensor | None = None) -> Tensor:
-        """The stream after adding to it, in the type that it started from."""
+    def normed(self, addend: Tensor | None) -> Tensor:
+        """The stream after adding to it, in the type that it started from. It lasts until the next call."""
         if addend is not None:
-            self._sum.add_(addend)
-        return _divided(self._sum, torch.linalg.vector_norm(self._padded, dim=-1, keepdim=True), self.dtype)
+            self._sum.rows.add_(addend)
+        return torch.div(self._sum.rows, self._sum.measure(), out=self._normed)
+
+    def projected(self, addend: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, and its product with the matrix that follows every norm."""
+        return (x := self.normed(addend)), self._linear(x, weight)
 
 
 def gated(gate_up: Tensor) -> Tensor:
@@ -83,7 +97,8 @@ def turn_and_store_(heads: Tensor, scales: Tensor, eps: float, rotary: Rotary, c
     scales: [queries + keys, head_size], for rows of length 1
     cache:  [2, blocks, block_size, kv_heads, head_size]
     """
-    turned, kv_heads = heads[:, : len(scales)], cache.shape[3]
+    count, kv_heads = scales.shape[0], cache.shape[3]
+    turned = heads[:, :count]
     turned.copy_(rotate_(torch.div(turned, length(turned, eps * heads.shape[2])).mul_(scales), rotary))
-    pairs = heads[:, len(scales) - kv_heads : len(scales) + kv_heads].unflatten(1, (2, kv_heads))
+    pairs = heads[:, count - kv_heads : count + kv_heads].view(-1, 2, *cache.shape[3:])
     cache.flatten(1, 2).index_copy_(1, slots, pairs.transpose(0, 1))

@@ -54,10 +54,10 @@ class Qwen:
         embedded = self.words.embed(batch.tokens)
         for row, embeddings in batch.embeddings:
             embedded[row : row + len(embeddings)] = embeddings
-        stream = self.ops.residual(embedded, self.eps)
-        x = embedded = stream.normed()
+        stream, addend = self.ops.residual(embedded, self.eps, self.ops.linear), None
         for layer in self.layers:
-            x = layer(x, stream, step)
+            addend = layer(addend, stream, step)
+        x = stream.normed(addend)
         if self.draft_head:
             self.draft_head.remember(embedded, x, step)
         return x

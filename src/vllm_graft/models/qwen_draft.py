@@ -35,10 +35,10 @@ class DraftHead:
         hidden = ops.normed(hidden.clone().mul_(self.model_norm), self.eps)
         previous = torch.cat([carry.kept.index_select(0, carry.sources), hidden]).index_select(0, carry.previous)
         carry.kept.index_copy_(0, carry.saved_slots, hidden.index_select(0, carry.saved_rows))
-        joined = ops.linear(torch.cat([embedded, previous], 1), self.join)
+        joined = ops.linear(torch.cat([ops.normed(embedded, self.eps), previous], 1), self.join)
         for row in carry.openings:  # the head was trained with no entry there
             joined[row].zero_()
-        self.attention.store(ops.normed(joined, self.eps), step)
+        self.attention.store(ops.linear(ops.normed(joined, self.eps), self.attention.projection), step)
 
     def guess(self, step: Step) -> None:
         """Each pass guesses every sequence's next draft, and leaves one that is given as it is."""
@@ -50,8 +50,8 @@ class DraftHead:
         for number, attention in enumerate(batch.guesses):
             embedded = ops.normed(self.words.embed(tokens[number]), self.eps)
             hidden = ops.normed(hidden, self.eps) if number else hidden
-            stream = ops.residual(ops.linear(torch.cat([embedded, hidden], 1), self.join), self.eps)
+            stream = ops.residual(ops.linear(torch.cat([embedded, hidden], 1), self.join), self.eps, ops.linear)
             own_step = Step(ops, batch, attention, (cos[:, number], sin[:, number]))
-            hidden = self.layer(stream.normed(), stream, own_step).mul_(self.norm)
+            hidden = stream.normed(self.layer(None, stream, own_step)).mul_(self.norm)
             given = tokens[number + 1]
             given.copy_(torch.where(given == GUESS, self.words.best(hidden), given))

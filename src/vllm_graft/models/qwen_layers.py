@@ -3,6 +3,7 @@
 Every norm's weight is folded into the matrices that follow it, at load.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class Step:
 
     def __init__(self, ops: Ops, batch: Batch, attention: PagedAttention, rotary: Rotary) -> None:
         self.ops, self.batch, self.attention, self.rotary = ops, batch, attention, rotary
-        self.mixture = ops.mixture(ops.linear, ops.gated)
+        self.mixture: Callable[..., Tensor] | None = None  # made by the first layer that has experts
 
 
 def norm_weight(weights: Checkpoint, name: str, size: int) -> Tensor:
@@ -50,10 +51,11 @@ class Layer:
         self.mixer.projection, self.mixer.output = map(ops.pack, (self.mixer.projection.mul_(first), self.mixer.output))
         self.mlp = (SparseMlp if config.num_experts else DenseMlp)(weights, f"{name}.mlp", config, second, ops)
 
-    def __call__(self, x: Tensor, stream: Any, step: Step) -> Tensor:
-        """`x` and the result are the residual stream, normed."""
-        x = stream.normed(all_reduce(self.mixer(x, step)))
-        return stream.normed(all_reduce(self.mlp(x, step)))
+    def __call__(self, addend: Tensor | None, stream: Any, step: Step) -> Tensor:
+        """`addend` and the result are still to be added to the residual stream."""
+        _, projected = stream.projected(addend, self.mixer.projection)
+        x, projected = stream.projected(all_reduce(self.mixer(projected, step)), self.mlp.projection)
+        return all_reduce(self.mlp(x, projected, step))
 
 
 class GatedAttention:
@@ -83,14 +85,14 @@ class GatedAttention:
         self.scales = torch.stack([q_norm] * spec.heads + [k_norm] * spec.kv_heads)
         self.number, self.eps = number, config.rms_norm_eps
 
-    def store(self, x: Tensor, step: Step) -> Tensor:
+    def store(self, projected: Tensor, step: Step) -> Tensor:
         """Writes the keys and values to the cache. Returns all heads: queries, keys, values and gates."""
-        heads, cache = step.ops.linear(x, self.projection).view(len(x), -1, self.spec.head_size), step.batch.kv
+        heads, cache = projected.view(projected.shape[0], -1, self.spec.head_size), step.batch.kv
         step.ops.turn_and_store_(heads, self.scales, self.eps, step.rotary, cache[self.number], step.attention.slots)
         return heads
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        heads, count = self.store(x, step), self.spec.heads
+    def __call__(self, projected: Tensor, step: Step) -> Tensor:
+        heads, count = self.store(projected, step), self.spec.heads
         out = step.attention.attend(self.spec, heads[:, :count], step.batch.kv[self.number])
         return step.ops.linear(step.ops.sigmoid_gate_(out, heads[:, -count:]).flatten(1), self.output)
 
@@ -121,9 +123,9 @@ class GatedDeltaNet:
         per_head = (weights.read(f"{name}.{n}", (heads,), own_heads, dtype=torch.float32) for n in ("dt_bias", "A_log"))
         self.small_weights = taps[:, 0].T, *per_head
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, projected: Tensor, step: Step) -> Tensor:
         assert step.batch.recurrence
-        return step.ops.linear(step.batch.recurrence(self.number, step.ops.linear(x, self.projection)), self.output)
+        return step.ops.linear(step.batch.recurrence(self.number, projected), self.output)
 
 
 def _read_mlp(weights: Checkpoint, name: str, hidden: int, width: int) -> tuple[Tensor, Tensor]:
@@ -135,10 +137,10 @@ def _read_mlp(weights: Checkpoint, name: str, hidden: int, width: int) -> tuple[
 class DenseMlp:
     def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor, ops: Ops) -> None:
         gate_up, down = _read_mlp(weights, name, config.hidden_size, config.intermediate_size)
-        self.gate_up, self.down = ops.pack(gate_up.mul_(norm)), ops.pack(down)
+        self.projection, self.down = ops.pack(gate_up.mul_(norm)), ops.pack(down)
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return step.ops.linear(step.ops.gated(step.ops.linear(x, self.gate_up)), self.down)
+    def __call__(self, _x: Tensor, projected: Tensor, step: Step) -> Tensor:
+        return step.ops.linear(step.ops.gated(projected), self.down)
 
 
 class SparseMlp:
@@ -156,12 +158,13 @@ class SparseMlp:
         gate_up, down = map(torch.cat, zip((gate_up, down), _as_experts(*shared, down.shape[2])))
         router = weights.read(f"{name}.gate.weight", (experts, hidden))
         shared_gate = weights.read(f"{name}.shared_expert_gate.weight", (1, hidden))
-        router = torch.cat([router, *[shared_gate] * 8])  # eight keep the scores' rows aligned for the matrix units
-        picks = config.num_experts_per_tok
-        self.experts = Experts(router.mul_(norm), gate_up.mul_(norm), down, picks, len(down) - experts)
+        copies = len(down) - experts + -len(down) % 8  # the matrix units need the scores' rows aligned
+        self.projection = torch.cat([router, *[shared_gate] * copies]).mul_(norm)
+        self.experts = Experts(gate_up.mul_(norm), down, config.num_experts_per_tok, len(down) - experts)
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return step.mixture(x, self.experts)
+    def __call__(self, x: Tensor, scores: Tensor, step: Step) -> Tensor:
+        step.mixture = step.mixture or step.ops.mixture(x, self.experts, step.ops.gated)
+        return step.mixture(x, scores, self.experts)
 
 
 def _as_experts(gate_up: Tensor, down: Tensor, width: int) -> tuple[Tensor, Tensor]:

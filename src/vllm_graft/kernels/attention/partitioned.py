@@ -44,7 +44,7 @@ class Partitioned:
         unit = math.lcm(block_size, 8)  # matrix units need row lengths that are a multiple of 8
         most_units = max(1, workspace // (2 * spec.kv_heads * spec.head_size * spec.matmul_dtype.itemsize * unit))
         units = min(most_units, -(-_partition_size(lengths - skipped, one_pass_keys) // unit))
-        self.size, self.per_round = units * unit, most_units // units
+        self.size, per_round = units * unit, most_units // units
         owner, place = numbered(-(-(lengths - skipped) // self.size))
         self.count, self.one_pass = len(owner), len(owner) == len(spans)
         self.joined = spec.kv_heads if self.count > 1 and spec.kv_heads <= _MOST_JOINED_HEADS else 1
@@ -68,7 +68,9 @@ class Partitioned:
         )
         hidden = (ahead > 0) | (ahead <= -spec.window) if spec.window else ahead > 0
         shape = (-1, wide, self.joined, tokens, spec.group, -1) if tokens > 1 else (-1, wide, 1, 1, 1, -1)
-        self.mask = _as_bias(hidden.expand(shape), spec.matmul_dtype).flatten(2, 4)
+        mask = _as_bias(hidden.expand(shape), spec.matmul_dtype).flatten(2, 4)
+        rounds = (slice(first, first + per_round) for first in range(0, self.count, per_round))
+        self.rounds = [(some, mask[some].flatten(0, 1)) for some in rounds]
         slopes = slopes_of(spec, device)
         self.alibi = None if slopes is None else (slopes.view(wide, self.joined, 1, -1, 1) * ahead).flatten(2, 4)
         if not self.one_pass:
@@ -84,8 +86,7 @@ class Partitioned:
             q = q.reshape(self.count, joined, group, 1, spec.head_size) * self.own_part
         q = q.reshape(self.count, -1, joined * group, joined * spec.head_size)
 
-        firsts = range(0, self.count, self.per_round)
-        rounds = [self._attend(q, keys, values, slice(first, first + self.per_round)) for first in firsts]
+        rounds = [self._attend(q, keys, values, *each) for each in self.rounds]
         parts, *log_sums = rounds[0] if len(rounds) == 1 else map(torch.cat, zip(*rounds))
         if not self.one_pass:
             shares = (log_sums[0].view(self.count, -1).T[:, None] + self.foreign).softmax(-1)
@@ -99,10 +100,10 @@ class Partitioned:
             out[self.out_rows] = parts.reshape(-1, spec.heads, spec.head_size).to(out.dtype)
 
     def _attend(
-        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, some: slice
+        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, some: slice, mask: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         """Some partitions' own normalised results and, if they are to be merged, their log-sum-exps."""
-        spec, q, mask = self.spec, q[some].flatten(0, 1), self.mask[some].flatten(0, 1)
+        spec, q = self.spec, q[some].flatten(0, 1)
         k, v = self._read(keys, some), self._read(values, some)
         if spec.soft_cap:
             scores = torch.add(mask, torch.bmm(q * (spec.scale / spec.soft_cap), k.mT).tanh_(), alpha=spec.soft_cap)
@@ -119,12 +120,14 @@ class Partitioned:
 
     def _read(self, cache: torch.Tensor, some: slice) -> torch.Tensor:
         """[partitions * wide heads, keys, wide head size]"""
-        if self.first_block is not None and self.first_block + self.blocks.numel() <= len(cache):
-            blocks = cache[self.first_block :][: self.blocks.numel()].unflatten(0, self.blocks.shape)[some]
+        (count, each), first, spec = self.blocks.shape, self.first_block, self.spec
+        if first is not None and first + count * each <= cache.shape[0]:
+            blocks = cache[first + some.start * each : first + min(some.stop, count) * each]
         else:
             blocks = gather_rows(cache, self.blocks[some].flatten())
-        wide = blocks.view(-1, self.size, self.spec.kv_heads // self.joined, self.joined * self.spec.head_size)
-        return wide.transpose(1, 2).flatten(0, 1).to(self.spec.matmul_dtype)
+        if spec.kv_heads == self.joined:
+            return blocks.view(-1, self.size, self.joined * spec.head_size).to(spec.matmul_dtype)
+        return blocks.view(-1, self.size, *cache.shape[2:]).transpose(1, 2).flatten(0, 1).to(spec.matmul_dtype)
 
 
 def _partition_size(lengths: np.ndarray, one_pass_keys: int) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +35,19 @@ class Cuts:
         self.saved_chunks, self.saved_slots, self.saved_ends, self.saved_runs = np.array(saves).T
 
 
+class _Round(NamedTuple):
+    """The chunks that are worked on at a time. Each tuple is an index."""
+
+    first: int
+    rows: slice
+    keys: tuple[Tensor, ...]
+    values: tuple[Tensor, ...]
+    logs: tuple[Tensor, ...]
+    tokens: tuple[Tensor, ...]  # back from chunks
+    save_from: Tensor
+    save_to: Tensor
+
+
 class Chunked:
     def __init__(self, runs: Sequence[Run], layers: Layers, caches: Caches, upload: Upload) -> None:
         self.layers, self.caches, self.cuts = layers, caches, (cuts := Cuts(runs))
@@ -59,44 +73,53 @@ class Chunked:
         )  # fmt: skip
         self.logs = torch.zeros((cuts.tokens + 1, 2 * heads), dtype=torch.float32, device=upload.device)
         self.logs[-1, heads:].fill_(LEAST_LOG)  # the row for padding, which neither decays nor writes
+        self.live_logs = self.logs[:-1].view(-1, 2, heads)
+        self.rounds = [self._round(first) for first in range(0, len(cuts.runs), self.most)]
+
+    def _round(self, first: int) -> _Round:
+        cuts, some = self.cuts, slice(first, first + self.most)
+        own = slice(cuts.first_rows[first], cuts.first_rows[first] + cuts.lengths[some].sum())
+        saves, rows = slice(*cuts.saved_chunks.searchsorted([first, first + self.most])), self.conv_rows[some]
+        return _Round(
+            first, own, (rows[:, None], self.key_heads), (rows, self.heads), (self.gate_rows[some], self.gate_columns),
+            (self.chunk[own, None], self.heads.T, self.place[own, None]), self.save_from[saves], self.save_to[saves],
+        )  # fmt: skip
 
     def __call__(self, layer: int, projected: Tensor, out: Tensor) -> None:
-        layers, cuts, (history, state) = self.layers, self.cuts, (cache[layer] for cache in self.caches)
-        (taps, rates), by_head = layers.each[layer], (layers.heads, -1)
-        mixed, gate, times = projected.split([layers.channels, *layers.sizes[2:]], 1)
-        qk, v = self._convolved(mixed, layers.taps[layer, :, : layers.channels], history).split(layers.sizes[:2], 1)
-        qk, v = qk.unflatten(1, (-1, layers.key_size)), v.unflatten(1, by_head)
+        layers, (history, state), heads = self.layers, (cache[layer] for cache in self.caches), self.layers.heads
+        mixed, gate, times = projected.split_with_sizes([layers.channels, *layers.sizes[2:]], 1)
+        qk, v = self._convolved(mixed, layers.channel_taps[layer], history).split_with_sizes(layers.sizes[:2], 1)
+        qk = qk.view(qk.shape[0], -1, layers.key_size)
+        v, gate, out = (each.view(-1, heads, layers.value_size) for each in (v, gate, out))
         qk.div_(length(qk, UNIT_EPS))
-        times = torch.addcmul(layers.bias[layer, -len(rates) :], times, taps[-1][-len(rates) :])
-        torch.mul(F.softplus(times), rates, out=self.logs[:-1]).clamp_(min=LEAST_LOG)
+        times = torch.addcmul(layers.time_bias[layer], times.view_as(self.live_logs), layers.time_signs)
+        torch.mul(F.softplus(times), layers.each[layer][1], out=self.live_logs).clamp_(min=LEAST_LOG)
 
-        memory = state[0]
-        for first in range(0, len(cuts.runs), self.most):
-            some = slice(first, first + self.most)
-            rows = self.conv_rows[some]
-            logs = self.logs[self.gate_rows[some], self.gate_columns]
-            chunks = _Chunks(qk[rows[:, None], self.key_heads], v[rows, self.heads], logs)
-            starts, ends = [], chunks.ends.unflatten(0, (-1, layers.heads))
-            for number, (carry, end) in enumerate(zip(chunks.carry.split(layers.heads), ends.unbind()), first):
-                starts.append(state[self.first_slots[number]] if number in self.first_slots else memory)
-                memory = end.baddbmm_(carry, starts[-1])
+        starts: list[Tensor] = []
+        for some in self.rounds:
+            chunks = _Chunks(qk[some.keys], v[some.values], self.logs[some.logs])
+            carry, ends = (each.view(-1, heads, *each.shape[1:]) for each in (chunks.carry, chunks.ends))
+            del starts[:-1]
+            for number, (own_carry, end) in enumerate(zip(carry.unbind(), ends.unbind()), some.first):
+                if number in self.first_slots:
+                    starts[-1:] = [state[self.first_slots[number]]]
+                starts.append(end.baddbmm_(own_carry, starts[-1]))
 
-            read = chunks.read_out(torch.cat(starts)).unflatten(0, (-1, layers.heads))
-            own = slice(cuts.first_rows[first], cuts.first_rows[first] + cuts.lengths[some].sum())
-            gates, target = F.silu(gate[own]).unflatten(1, by_head), out[own].unflatten(1, by_head)
-            gated_norm_(read[self.chunk[own], :, self.place[own]], gates, layers.read_out_eps, target)
-            saves = slice(*cuts.saved_chunks.searchsorted([first, first + self.most]))
-            state.index_copy_(0, self.save_to[saves], ends.index_select(0, self.save_from[saves]))
+            read = chunks.read_out(torch.cat(starts[:-1])).view(-1, heads, CHUNK, layers.value_size)[some.tokens]
+            gated_norm_(read, length(read, layers.read_out_eps), F.silu(gate[some.rows]), out[some.rows])
+            state.index_copy_(0, some.save_to, ends.index_select(0, some.save_from))
 
-    def _convolved(self, mixed: Tensor, taps: Tensor, history: Tensor) -> Tensor:
-        padded = torch.cat([history.index_select(0, self.slots).flatten(0, 1), mixed])
-        if len(self.slots) > 1:
-            padded = padded.index_select(0, self.padded)
+    def _convolved(self, mixed: Tensor, taps: Sequence[Tensor], history: Tensor) -> Tensor:
+        slots = self.cuts.slots
+        if len(slots) == 1:
+            padded = torch.cat([history[slots[0]], mixed])
+        else:
+            padded = torch.cat([history.index_select(0, self.slots).flatten(0, 1), mixed]).index_select(0, self.padded)
         history.index_copy_(0, self.save_to, padded[self.history_rows])
-        rows = len(padded) - len(taps) + 1
-        convolved = padded[:rows] * taps[0]
-        for tap in range(1, len(taps)):
-            convolved.addcmul_(padded[tap : tap + rows], taps[tap])
+        first, *others = padded.unfold(0, len(taps), 1).unbind(2)
+        convolved = first * taps[0]
+        for rows, tap in zip(others, taps[1:]):
+            convolved.addcmul_(rows, tap)
         return F.silu(convolved, inplace=True)
 
 
@@ -105,11 +128,11 @@ class _Chunks:
 
     def __init__(self, qk: Tensor, v: Tensor, logs: Tensor) -> None:
         qk, v, logs = qk.reshape(-1, 2 * CHUNK, qk.shape[-1]), v.flatten(0, 1), logs.reshape(2, -1, 1, CHUNK)
-        (q, k), so_far = qk.split(CHUNK, 1), logs[0].cumsum_(-1)
+        (q, k), so_far = qk.chunk(2, 1), logs[0].cumsum_(-1)
         between = (so_far.mT - so_far).exp_().tril_()  # the decay from column to row
-        from_start, beta = logs.exp_()
+        from_start, beta = logs.exp_().unbind()
 
-        self.scores, overlaps = torch.bmm(qk, k.mT).unflatten(1, (2, CHUNK)).mul_(between[:, None]).unbind(1)
+        self.scores, overlaps = torch.bmm(qk, k.mT).view(-1, 2, CHUNK, CHUNK).mul_(between.unsqueeze(1)).unbind(1)
         solved = _invert(overlaps * beta.mT).mul_(beta)
         self.written = torch.bmm(solved, v)
         self.erased = k.new_empty(k.shape).baddbmm_(solved.mul_(from_start), k, beta=0, alpha=-1)
@@ -129,7 +152,8 @@ def _invert(matrix: Tensor) -> Tensor:
     """
     identity, first, corners = _masks(matrix.device)
     inverse = identity.addcmul(matrix, first, value=-1)
-    for corner, join in zip(matrix * corners, identity.repeat(len(corners), len(matrix), 1, 1)):
+    corners = matrix * corners
+    for corner, join in zip(corners.unbind(), identity.expand_as(corners).contiguous().unbind()):
         inverse = torch.bmm(join.baddbmm_(inverse, corner, alpha=-1), inverse)
     return inverse
 

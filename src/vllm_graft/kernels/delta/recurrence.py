@@ -24,7 +24,7 @@ class Recurrence:
         self._forms = [form(some, layers, caches, upload) for form, some in [(stepped, walks), (chunked, runs)] if some]
 
     def __call__(self, layer: int, projected: Tensor) -> Tensor:
-        out = projected.new_empty((len(projected), self._width))
+        out = projected.new_empty((projected.shape[0], self._width))
         if len(self._forms) == 1:
             self._forms[0](layer, projected, out)
         else:

@@ -51,7 +51,10 @@ class Layers:
         self.taps[:, -1, -self.heads :] = -1
         self.bias = F.pad(time_bias, (self.width - 2 * self.heads, self.heads))
         self.rates = F.pad(-log_rate.exp(), (0, self.heads), value=-1)
-        self.each = [(taps.unbind(), rates) for taps, rates in zip(self.taps, self.rates)]
+        self.channel_taps = [each.unbind() for each in self.taps[..., : self.channels]]
+        self.time_signs = self.taps[0, -1, -2 * self.heads :].view(2, -1)
+        self.time_bias = self.bias[:, -2 * self.heads :].view(self.count, 2, -1).unbind()
+        self.each = [(taps.unbind(), rates.view(2, -1)) for taps, rates in zip(self.taps, self.rates)]
 
     @property
     def read_out_eps(self) -> float:

@@ -23,7 +23,7 @@ def fused_ops(device: Device) -> Ops:
         turn_and_store_=rowwise.turn_and_store_,
         routed_experts=routed,
         sample=sampling.sample,
-        residual=rowwise.Residual,
-        mixture=lambda linear, _: functools.partial(experts.mixed, linear=linear, routed=routed),
+        residual=matvec.Residual,
+        mixture=lambda *_: functools.partial(experts.mixed, routed=routed),
         recurrence=functools.partial(Recurrence, stepped=delta.Stepped, chunked=chunked),
     )

@@ -1,4 +1,4 @@
-"""The delta rule in Triton: one launch a layer for a decode, and five for prompts.
+"""The delta rule in Triton: two launches a layer for a decode, and five for prompts.
 
 Several programs read each history, so a launch of its own overwrites them afterwards: in a decode, all layers' at once.
 """
@@ -17,7 +17,7 @@ from vllm_graft.kernels.language import CHAIN
 from vllm_graft.kernels.upload import Upload
 
 _CONVOLVED = 32  # tokens that one program convolves
-_PART = 32  # columns of a state that one program carries
+_PART, _STEPPED_PART = 32, 8  # columns of a state that one program carries
 
 
 class _Form:
@@ -39,6 +39,14 @@ class _Form:
     def _small_weights(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
         return self.layers.taps[layer], self.layers.bias[layer], self.layers.rates[layer]
 
+    def _new_read(self, projected: Tensor) -> Tensor:
+        return projected.new_empty((projected.shape[0], self.layers.heads, self.heads[-1]), dtype=torch.float32)
+
+    def _finish(self, read: Tensor, projected: Tensor, out: Tensor) -> None:
+        (tokens, heads, values), layers = read.shape, self.layers
+        shape = *self.rows[:2], heads, layers.value_size, values, 8
+        kernels.finish[tokens, triton.cdiv(heads, 8)](read, projected, out, layers.read_out_eps, *shape, **CHAIN)
+
     def _save_histories(self, projected: Tensor, histories: Tensor) -> None:
         """Both have the layers as their first dimension."""
         grid = triton.cdiv(self.layers.channels, 512), len(self.paths), len(projected)
@@ -57,12 +65,12 @@ class Stepped(_Form):
         self.seen: dict[int, Tensor] = {}
 
     def __call__(self, layer: int, projected: Tensor, out: Tensor) -> None:
-        layers, (histories, states) = self.layers, self.caches
-        kernels.step[len(self.paths), layers.heads](
-            projected, out, histories[layer], states[layer], *self._small_weights(layer), self.paths, self.saves,
-            layers.read_out_eps, *self.rows, layers.key_heads, *self.heads[:3], max(self.heads[3:]),
-            num_warps=8, num_stages=1, **CHAIN,
+        layers, (histories, states), read = self.layers, self.caches, self._new_read(projected)
+        kernels.step[self.heads[-1] // _STEPPED_PART, layers.heads, self.paths.shape[0]](
+            projected, read, histories[layer], states[layer], *self._small_weights(layer), self.paths, self.saves,
+            *self.rows, layers.key_heads, *self.heads, _STEPPED_PART, num_warps=1, num_stages=1, **CHAIN,
         )  # fmt: skip
+        self._finish(read, projected, out)
         self.seen[layer] = projected
         if layer == layers.count - 1:
             self._save_histories(torch.stack([self.seen.pop(each) for each in range(layers.count)]), histories)
@@ -75,7 +83,7 @@ class Chunked(_Form):
         itemsize = caches.histories.itemsize
         self.chunk = CHUNK * 2 // itemsize
         self.row_size, self.part = 3 * keys + values + self.chunk, min(_PART, values)
-        self.stages = max(1, min(2, shared_memory // (self.chunk * self.row_size * itemsize)))
+        self.stages = max(1, min(3, shared_memory // (self.chunk * self.row_size * itemsize)))
 
         cuts, numbers = Cuts(runs, self.chunk), np.arange(len(runs) + 1)
         first_chunks, first_saves = cuts.runs.searchsorted(numbers[:-1]), cuts.saved_runs.searchsorted(numbers)
@@ -87,9 +95,9 @@ class Chunked(_Form):
         )
 
     def __call__(self, layer: int, projected: Tensor, out: Tensor) -> None:
-        layers, (histories, states), (heads, _, value, _, values) = self.layers, self.caches, self.heads
+        layers, (histories, states), (heads, *_, values) = self.layers, self.caches, self.heads
         prepared = projected.new_empty((len(projected), heads, self.row_size))
-        read = projected.new_empty((len(projected), heads, values), dtype=torch.float32)
+        read = self._new_read(projected)
         decays = read.new_empty(len(self.chunks) * heads)
         mixed, (taps, bias, rates) = projected.new_empty((len(projected), layers.channels)), self._small_weights(layer)
         tables, sizes = (self.paths, self.chunks), (layers.key_heads, *self.heads, self.chunk)
@@ -104,6 +112,5 @@ class Chunked(_Form):
             prepared, decays, read, states[layer], self.paths, self.saves, *self.heads, self.chunk, self.part,
             num_stages=self.stages,
         )  # fmt: skip
-        shape = *self.rows[:2], heads, value, values, 8
-        kernels.finish[len(projected), triton.cdiv(heads, 8)](read, projected, out, layers.read_out_eps, *shape)
+        self._finish(read, projected, out)
         self._save_histories(projected[None], histories[layer, None])

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from vllm_graft.kernels.delta import chunked, spec
-from vllm_graft.kernels.language import T, let_next_start, put, silu, wait, wide
+from vllm_graft.kernels.language import T, follow, let_next_start, put, silu, wait, wide
 
 _UNIT_EPS, _LEAST_LOG = tl.constexpr(spec.UNIT_EPS), tl.constexpr(chunked.LEAST_LOG)
 
@@ -28,11 +28,9 @@ def _convolved(
     rows: T, history: T, taps: T, at: T, live: T, columns: T, present: T, WIDTH: tl.constexpr, CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> T:  # fmt: skip
-    """Columns past the channels have no history, and only a last tap."""
-    total = wide(rows + at * WIDTH + columns, live & present) * wide(taps + (TAPS - 1) * WIDTH + columns, present)
-    remembered = live & present & (columns < CHANNELS)
-    for tap in tl.static_range(TAPS - 1):
-        row = _row(rows, history, at + (tap + 1 - TAPS), columns, remembered, WIDTH, CHANNELS, TAPS)
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        row = _row(rows, history, at + (tap + 1 - TAPS), columns, present & live, WIDTH, CHANNELS, TAPS)
         total += row * wide(taps + tap * WIDTH + columns, present)
     return silu(total)
 
@@ -51,48 +49,33 @@ def _decay_and_beta(
 
 
 @triton.jit
-def _gated_norm(read: T, activated: T, out: T, mask: T, eps: T) -> None:
-    put(out, read / tl.sqrt(tl.sum(read * read, 1) + eps)[:, None] * activated, mask)
-
-
-@triton.jit
-def _part(parts: T, number: T) -> T:
-    return tl.sum(tl.where(tl.arange(0, 8)[:, None] == number, parts, 0.0), 0)
-
-
-@triton.jit
 def step(
-    projected: T, out: T, histories: T, states: T, taps: T, bias: T, rates: T, paths: T, saves: T, eps: T,
-    WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    KEY: tl.constexpr, VALUE: tl.constexpr, DIMS: tl.constexpr,
+    projected: T, read: T, histories: T, states: T, taps: T, bias: T, rates: T, paths: T, saves: T, WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
+    VALUE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, PART: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of one walk, from the convolution to the norm.
-
-    Query, key, value and gate are the parts of one block. With a row for each warp, it is laid out as the state is.
-    """
+    """Carries PART columns of one head's state through a walk, from the convolution on. One warp needs no barriers."""
     let_next_start()
-    path, head = paths + tl.program_id(0) * 5, tl.program_id(1)
+    path, head = paths + tl.program_id(2) * 5, tl.program_id(1)
     first_row, source, first_save, end = tl.load(path), tl.load(path + 1), tl.load(path + 2), tl.load(path + 3)
     rows, history = projected + first_row * WIDTH, histories + source * ((TAPS - 1) * CHANNELS)
-    keys, values, part = tl.arange(0, DIMS)[:, None], tl.arange(0, DIMS)[None, :], tl.arange(0, 8)[:, None]
-    own, inside = states + (head * KEY + keys) * VALUE + values, (keys < KEY) & (values < VALUE)
+    keys, values = tl.arange(0, KEYS), tl.program_id(0) * PART + tl.arange(0, PART)
+    own = states + (head * KEY + keys[:, None]) * VALUE + values[None, :]
+    inside = (keys[:, None] < KEY) & (values[None, :] < VALUE)
     state = wide(own + source * (HEADS * KEY * VALUE), inside)
-    of_keys = (part * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY
-    columns = tl.where(part < 2, of_keys, 2 * KEY_HEADS * KEY + ((part - 2) * HEADS + head) * VALUE) + values
-    present = (part < 4) & (values < tl.where(part < 2, KEY, VALUE))
+    of_query, of_value = head // (HEADS // KEY_HEADS) * KEY + keys, 2 * KEY_HEADS * KEY + head * VALUE + values
     wait()
     for at in range(0, (end - first_save).to(tl.int32)):
         target = own + tl.load(saves + (first_save + at) * 3 + 1) * (HEADS * KEY * VALUE)
-        parts = _convolved(rows, history, taps, at, present, columns, present, WIDTH, CHANNELS, TAPS)
+        q = _convolved(rows, history, taps, at, True, of_query, keys < KEY, WIDTH, CHANNELS, TAPS)
+        k = _convolved(rows, history, taps, at, True, of_query + KEY_HEADS * KEY, keys < KEY, WIDTH, CHANNELS, TAPS)
+        v = _convolved(rows, history, taps, at, True, of_value, values < VALUE, WIDTH, CHANNELS, TAPS)
         decay, beta = _decay_and_beta(rows + at * WIDTH, bias, rates, head, head >= 0, WIDTH, HEADS)
-        parts = tl.where(part < 2, parts / tl.sqrt(tl.sum(parts * parts, 1) + _UNIT_EPS)[:, None], parts)
-        k = _part(parts, 1)[:, None]
+        q, k = q * (1 / tl.sqrt(tl.sum(q * q, 0) + _UNIT_EPS)), k * (1 / tl.sqrt(tl.sum(k * k, 0) + _UNIT_EPS))
         state *= tl.exp(decay)
-        state += k * (beta * (_part(parts, 2) - tl.sum(state * k, 0)))[None, :]
-        read = tl.sum(state * _part(parts, 0)[:, None], 0)[None, :]
+        state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+        tl.store(read + ((first_row + at) * HEADS + head) * VALUES + values, tl.sum(state * q[:, None], 0))
         tl.store(target, state, inside)
-        result = out + ((first_row + at) * HEADS + head) * VALUE + values
-        _gated_norm(read, _part(parts, 3)[None, :], result, values < VALUE, eps)
 
 
 @triton.jit
@@ -205,12 +188,13 @@ def finish(
     read: T, projected: T, out: T, eps: T, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr,
     VALUE: tl.constexpr, VALUES: tl.constexpr, SOME: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * SOME + tl.arange(0, SOME)[:, None]
     values = tl.arange(0, VALUES)[None, :]
     at, inside = heads * VALUE + values, (heads < HEADS) & (values < VALUE)
     own = wide(read + (token * HEADS + heads) * VALUES + values, inside)
     activated = silu(wide(projected + token * WIDTH + CHANNELS + at, inside))
-    _gated_norm(own, activated, out + token * (HEADS * VALUE) + at, inside, eps)
+    put(out + token * (HEADS * VALUE) + at, own / tl.sqrt(tl.sum(own * own, 1) + eps)[:, None] * activated, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "slots"])

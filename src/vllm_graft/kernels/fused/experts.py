@@ -28,7 +28,7 @@ def _route(
     follow()
     token, experts, places = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, PLACES)
     score = wide(scores + token * STRIDE + experts, experts < ROUTED)
-    shared = tl.sigmoid(tl.load(scores + token * STRIDE + ROUTED).to(tl.float32))
+    shared = tl.sigmoid(wide(scores + token * STRIDE + ROUTED + places, places < SHARED))
     # Whatever the scores are, NaN too, the picks must be experts that exist, each once.
     score = tl.where(experts < ROUTED, tl.where(score > -1e38, score, -1e38), float("-inf"))
     bits, never = score.to(tl.int32, bitcast=True), -(2**31) + 1
@@ -56,6 +56,28 @@ def _list_pairs(chosen: T, lists: T, counts: T, tokens: T, PICKS: tl.constexpr, 
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def _tile(
+    x: T, weights: T, out: T, listed: T, count: T, part: T, PAIRS_A_ROW: tl.constexpr, COUNT: tl.constexpr,
+    SIZE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some columns for the first ROWS of `count` listed pairs."""
+    places, depth = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
+    pairs = tl.load(listed + places, places < count, 0).to(tl.int64)
+    columns = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows, weight = x + pairs // PAIRS_A_ROW * SIZE + depth[None, :], weights + columns % COUNT * SIZE + depth[:, None]
+    total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, SIZE, DEPTH):
+        inside = depth < (DEPTH if SIZE % DEPTH == 0 else SIZE - first)
+        some = tl.load(rows + first, (places < count) & inside[None, :], 0.0)
+        total = tl.dot(some, tl.load(weight + first, inside[:, None], 0.0), total, allow_tf32=False)
+        if GATED:
+            up = tl.dot(some, tl.load(weight + COUNT * SIZE + first, inside[:, None], 0.0), up, allow_tf32=False)
+    if GATED:
+        total = silu(total) * up
+    put(out + pairs * COUNT + columns, total, (places < count) & (columns < COUNT))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     x: T, weights: T, out: T, lists: T, counts: T, tokens: T, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
@@ -70,22 +92,13 @@ def _multiply(
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32), 0)
     if expert < EXPERTS:
-        places = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
-        used = (places < tl.load(counts + expert))[:, None]
-        pairs = tl.load(lists + expert * tokens + places[:, None], used, 0).to(tl.int64)
-        columns, depth = part * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
-        rows = x + pairs // PAIRS_A_ROW * SIZE + depth[None, :]
-        weight = weights + expert.to(tl.int64) * ((1 + GATED) * COUNT * SIZE) + columns % COUNT * SIZE + depth[:, None]
-        total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-        for first in range(0, SIZE, DEPTH):
-            inside = depth < (DEPTH if SIZE % DEPTH == 0 else SIZE - first)
-            some = tl.load(rows + first, used & inside[None, :], 0.0)
-            total = tl.dot(some, tl.load(weight + first, inside[:, None], 0.0), total, allow_tf32=False)
-            if GATED:
-                up = tl.dot(some, tl.load(weight + COUNT * SIZE + first, inside[:, None], 0.0), up, allow_tf32=False)
-        if GATED:
-            total = silu(total) * up
-        put(out + pairs * COUNT + columns, total, used & (columns < COUNT))
+        done = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS
+        listed, left = lists + expert * tokens + done, tl.load(counts + expert) - done
+        weights += expert.to(tl.int64) * ((1 + GATED) * COUNT * SIZE)
+        if ROWS > 64 and left <= ROWS // 2:
+            _tile(x, weights, out, listed, left, part, PAIRS_A_ROW, COUNT, SIZE, GATED, ROWS // 2, COLUMNS, DEPTH)
+        else:
+            _tile(x, weights, out, listed, left, part, PAIRS_A_ROW, COUNT, SIZE, GATED, ROWS, COLUMNS, DEPTH)
 
 
 @triton.jit
@@ -99,9 +112,9 @@ def _combine(results: T, shares: T, out: T, PICKS: tl.constexpr, SIZE: tl.conste
     put(out + token * SIZE + columns, total, columns < SIZE)
 
 
-def mixed(x: Tensor, experts: Experts, linear: Callable[..., Tensor], routed: Callable[..., Tensor]) -> Tensor:
-    scores, places = linear(x, experts.router), experts.picks + experts.shared
-    chosen, shares = (x.new_empty((len(x), places), dtype=dtype) for dtype in (torch.int32, torch.float32))
+def mixed(x: Tensor, scores: Tensor, experts: Experts, routed: Callable[..., Tensor]) -> Tensor:
+    tokens, places = x.shape[0], experts.picks + experts.shared
+    chosen, shares = (x.new_empty((tokens, places), dtype=dtype) for dtype in (torch.int32, torch.float32))
     shape = (
         scores.shape[1],
         experts.routed,
@@ -110,7 +123,7 @@ def mixed(x: Tensor, experts: Experts, linear: Callable[..., Tensor], routed: Ca
         padded(experts.routed),
         padded(experts.shared),
     )
-    _route[(len(x),)](scores, chosen, shares, *shape, num_warps=1, **CHAIN)
+    _route[(tokens,)](scores, chosen, shares, *shape, num_warps=1, **CHAIN)
     return routed(x, chosen, shares, experts.gate_up, experts.down)
 
 
@@ -130,13 +143,13 @@ def _grouped(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, device: D
     (tokens, picks), (experts, hidden, width), pairs = chosen.shape, down.shape, chosen.numel()
     first, second = expert_tiles(device, pairs / experts, x.itemsize)
     lists, counts = (x.new_empty(size, dtype=torch.int32) for size in (experts * tokens, experts))
-    _list_pairs[(experts,)](chosen, lists, counts, tokens, picks, 16 * first.rows, **CHAIN)
+    _list_pairs[(experts,)](chosen, lists, counts, tokens, picks, first.rows**2 // 2, num_warps=first.warps, **CHAIN)
 
     def multiply(rows: Tensor, weights: Tensor, count: int, gated: bool, tile: MatmulTile) -> Tensor:
         out = x.new_empty((pairs, count))
         programs = min(pairs, pairs // tile.rows + experts) * triton.cdiv(count, tile.columns)
         _multiply[(programs,)](
-            rows, weights, out, lists, counts, tokens, experts, padded(experts), pairs // len(rows), count,
+            rows, weights, out, lists, counts, tokens, experts, padded(experts), pairs // rows.shape[0], count,
             rows.shape[1], gated, tile.rows, tile.columns, min(tile.depth, padded(rows.shape[1])),
             num_warps=tile.warps, num_stages=tile.stages, **CHAIN,
         )  # fmt: skip

@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 
 from vllm_graft.devices.tiles import padded
+from vllm_graft.kernels.fused.rowwise import normed
 from vllm_graft.kernels.language import CHAIN, T, let_next_start, put, silu, wait, wide
 
 Tensor = torch.Tensor
+FUSED = 4096
 MOST_TOKENS = 4  # for more, the arithmetic needs the matrix units
 
 
@@ -54,6 +56,26 @@ def _multiply(
     put(out + tokens * COUNT + rows, total, (tokens < TOKENS) & (rows < COUNT))
 
 
+@triton.jit
+def _add_norm_and_multiply(
+    stream: T, addend: T, weights: T, total: T, unit: T, out: T, eps: T, TOKENS: tl.constexpr, COUNT: tl.constexpr,
+    SIZE: tl.constexpr, PLACES: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Every program adds and norms for itself, which takes less time than waiting for another kernel."""
+    let_next_start()
+    tokens, rows = tl.arange(0, PLACES)[:, None], tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    at = tl.arange(0, DEPTH)[None, None, :]
+    some = tl.load(weights + (rows % COUNT).to(tl.int64)[:, :, None] * SIZE + at, at < SIZE, 0.0)
+    wait()
+    own = tl.minimum(tokens, TOKENS - 1)[:, :, None] * SIZE + at
+    x = wide(stream + own, at < SIZE) + wide(addend + own, at < SIZE)
+    factor = 1 / tl.sqrt(tl.sum(x * x, 2) + eps * SIZE)
+    put(out + tokens * COUNT + rows, tl.sum(_lanes(some, x), 2) * factor, (tokens < TOKENS) & (rows < COUNT))
+    if tl.program_id(0) == 0:
+        put(total + own, x, at < SIZE)
+        put(unit + own, x * factor[:, :, None], at < SIZE)
+
+
 def _tile(tokens: int, count: int, size: int, gated: bool) -> tuple[int, int, int]:
     """Rows, depth and warps."""
     depth = padded(size) if size <= 4096 else 2048
@@ -79,3 +101,26 @@ def by_pairs(x: Tensor, weights: Tensor, gated: bool, chosen: Tensor) -> Tensor:
     shape = pairs // len(x), gated, 1, count, size, 1, rows, depth
     _multiply[pairs, triton.cdiv(count, rows)](x, weights, chosen, out, *shape, num_warps=warps, **CHAIN)
     return out
+
+
+class Residual:
+    def __init__(self, start: Tensor, eps: float, _linear: object) -> None:
+        self._start, self._sum, self._eps = start, start.new_zeros(start.shape, dtype=torch.float32), eps
+        self._spare = torch.empty_like(self._sum) if start.shape[0] <= MOST_TOKENS and start.shape[1] <= FUSED else None
+
+    def normed(self, addend: Tensor | None) -> Tensor:
+        """The first call has no addend, and every later one has."""
+        return normed(self._sum, self._eps, self._start if addend is None else addend)
+
+    def projected(self, addend: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if self._spare is None:
+            return (x := self.normed(addend)), linear(x, weight)
+        (tokens, size), count, addend = self._sum.shape, weight.shape[0], self._start if addend is None else addend
+        x, out = torch.empty_like(addend), addend.new_empty((tokens, count))
+        rows, depth, warps = _tile(tokens, count, size, False)
+        _add_norm_and_multiply[(triton.cdiv(count, rows),)](
+            self._sum, addend, weight, self._spare, x, out, self._eps, tokens, count, size,
+            triton.next_power_of_2(tokens), rows, depth, num_warps=warps, **CHAIN,
+        )  # fmt: skip
+        self._sum, self._spare = self._spare, self._sum
+        return x, out

@@ -37,15 +37,6 @@ def normed(x: Tensor, eps: float, addend: Tensor | None = None, weight: Tensor |
     return out
 
 
-class Residual:
-    def __init__(self, start: Tensor, eps: float) -> None:
-        self._start, self._sum, self._eps = start, start.new_zeros(start.shape, dtype=torch.float32), eps
-
-    def normed(self, addend: Tensor | None = None) -> Tensor:
-        """The first call has no addend, and every later one has."""
-        return normed(self._sum, self._eps, self._start if addend is None else addend)
-
-
 @triton.jit
 def _gate(
     x: T, gate: T, out: T, STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, SIZE: tl.constexpr, SILU: tl.constexpr,
