@@ -94,9 +94,9 @@ class Client:
         return round(len(prompts) * (tokens - 1) / (max(lasts) - min(firsts)))
 
 
-def cases(client, torch_forms):
+def cases(client, shape):
     """Names, figures and the steps behind them. The profiles come last, since the profiler leaves launches slower."""
-    text, tokens = client.words(200_000), 100 if torch_forms else 400
+    text, tokens, torch_forms = client.words(200_000), 400 if shape == "whole" else 128, shape == "rank"
     short, long = text[:4096], text[: 131_072 if torch_forms else 100_000]
 
     def step(new, cached, run, sequences=1, drafts=0):
@@ -153,7 +153,7 @@ def started(shape, *more_flags):
 def measure(client, shape, results):
     """Returns the step behind each figure."""
     steps = {}
-    for name, figure, step in cases(client, shape == "rank"):
+    for name, figure, step in cases(client, shape):
         results[name], steps[name] = figure, step
         print(f"{name}: {json.dumps(figure)[:200]}", flush=True)
     assert "A step failed" not in client.server.log

@@ -68,6 +68,13 @@ def test_too_little_memory():
 
 
 @slow
+def test_a_clean_up_that_hangs_does_not_keep_a_failed_start_alive(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import atexit, time; atexit.register(time.sleep, 1000)")
+    variables = {"VLLM_CPU_KVCACHE_SPACE": "900000", "PYTHONPATH": f"{tmp_path}:{environment()['PYTHONPATH']}"}
+    assert "out of memory" in message("serve", tiny.checkpoint("dense"), **variables)
+
+
+@slow
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

@@ -11,6 +11,10 @@ from tests.support import oracle, shapes, tiny
 from tests.support.engine import drafting, generate, own_logprobs, start
 from tests.support.forms import DEVICE
 from tests.support.server import serve
+from vllm_graft.kernels.ops import Ops
+from vllm_graft.models import qwen_config
+from vllm_graft.models.checkpoint import RandomCheckpoint
+from vllm_graft.models.qwen import Qwen
 
 pytestmark = pytest.mark.gpu
 
@@ -39,6 +43,18 @@ def test_the_server_with_triton_and_graphs_agrees_with_transformers(name, dtype)
     error, allowed = ((torch.tensor(found) - torch.tensor(exact)).abs().mean() for found in (ours, theirs))
     print(f"{name}, {dtype}: mean logprob error {error:.4f}; of Transformers in bfloat16: {allowed:.4f}")
     assert error < (0.5 if dtype == "float16" else 1.5) * allowed
+
+
+@pytest.mark.parametrize(("shape", "ranks"), [("whole", 1), ("whole", 4), ("27b", 1)])
+def test_loading_leaves_few_holes_in_memory(shape, ranks):
+    def holes():
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    torch.cuda.empty_cache()
+    config = qwen_config.from_json(shapes.SHAPES[shape] | {"num_hidden_layers": 8, "vocab_size": 1024}, None, None).text
+    holes_before, before = holes(), torch.cuda.memory_allocated()
+    model = Qwen(RandomCheckpoint([], DEVICE, torch.bfloat16, 0, ranks), config, 16, None, Ops(), False)
+    assert holes() - holes_before < 0.04 * (torch.cuda.memory_allocated() - before), model
 
 
 @torch.no_grad()

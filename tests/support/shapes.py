@@ -72,5 +72,6 @@ def write_config(shape, folder, whole_vocabulary=False):
         "vision_config": _TOWER | {"out_hidden_size": SHAPES[shape]["hidden_size"]},
         "image_token_id": tiny.IMAGE,
     }
-    (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape] if "model_type" in SHAPES[shape] else config))
+    config = SHAPES[shape] if "model_type" in SHAPES[shape] else config
+    (Path(folder) / "config.json").write_text(json.dumps(config | {"transformers_version": "5.2.0"}))
     return str(folder)

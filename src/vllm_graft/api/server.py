@@ -116,7 +116,7 @@ async def _watch_start() -> None:
     children = multiprocessing.active_children()
     while not (codes := [child.exitcode for child in children if not child.is_alive()]):
         await asyncio.sleep(_WATCH_S)
-    if codes != [1]:
+    if codes[0] not in (1, -signal.SIGALRM):
         die(f"the engine's process ended with status {codes[0]}; -9 usually means too little memory")
     os._exit(1)
 

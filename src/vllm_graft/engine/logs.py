@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ _SUPERSEDED = {  # files of vLLM whose information is about parts that ours repl
 }
 _MEMORY_ADVICE = "out of memory: free the device, raise -tp, or lower --max-model-len or --swap-space. "
 _IRRELEVANT = ("Failed to import from vllm._C", "embedding_mode is False", "Prefix cache hit", "`torch_dtype` is dep")
+_MISTAKES = GraftError, ValueError, OSError, MemoryError, torch.cuda.OutOfMemoryError
+_EXIT_S = 10  # then a signal ends the process: on a full GPU, the libraries' own clean-up can hang
 explained = threading.Event()  # this process has said why it ends
 
 
@@ -52,8 +55,9 @@ def plain_errors() -> Iterator[None]:
     """Ends the process with one message if what went wrong is the user's to put right."""
     try:
         yield
-    except (GraftError, ValueError, OSError, MemoryError, torch.cuda.OutOfMemoryError) as error:
-        if _debugging():
+    except Exception as error:
+        signal.alarm(_EXIT_S)
+        if _debugging() or not isinstance(error, _MISTAKES):
             raise
         advice = "" if isinstance(error, GraftError | ValueError | OSError) else _MEMORY_ADVICE
         # Now, not at exit: Python ends the other ranks first, and their death ends this process.

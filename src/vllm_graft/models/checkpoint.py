@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from vllm_graft.devices import runtime
 from vllm_graft.errors import GraftError, UnsupportedError
 
 Shape = tuple[int, ...]
@@ -42,6 +43,11 @@ class Checkpoint:
             for part in parts or [slice(None)]
         ]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+
+    def release_scratch(self) -> None:
+        """Otherwise later weights land in the holes that reading left, and a quarter of the card can be lost."""
+        if self.device.type not in ("cpu", "meta"):
+            runtime(self.device).empty_cache()
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...], dtype: torch.dtype) -> torch.Tensor:
         if name not in self._files:

@@ -50,6 +50,7 @@ class Layer:
             self.mixer = GatedDeltaNet(weights, f"{name}.linear_attn", config, number)
         self.mixer.projection, self.mixer.output = map(ops.pack, (self.mixer.projection.mul_(first), self.mixer.output))
         self.mlp = (SparseMlp if config.num_experts else DenseMlp)(weights, f"{name}.mlp", config, second, ops)
+        weights.release_scratch()
 
     def __call__(self, addend: Tensor | None, stream: Any, step: Step) -> Tensor:
         """`addend` and the result are still to be added to the residual stream."""
@@ -146,21 +147,26 @@ class DenseMlp:
 class SparseMlp:
     def __init__(self, weights: Checkpoint, name: str, config: Text, norm: Tensor, _ops: Ops) -> None:
         hidden, experts, width = config.hidden_size, config.num_experts, config.moe_intermediate_size
-        if weights.has(f"{name}.experts.gate_up_proj") or not weights.has(f"{name}.experts.0."):
-            own, own_up = (weights.share(width, "expert units", offset=offset) for offset in (0, width))
-            gate_up = weights.read(f"{name}.experts.gate_up_proj", (experts, 2 * width, hidden), own, own_up, dim=1)
-            down = weights.read(f"{name}.experts.down_proj", (experts, hidden, width), own, dim=2)
-        else:
-            each = [_read_mlp(weights, f"{name}.experts.{expert}", hidden, width) for expert in range(experts)]
-            gate_up, down = map(torch.stack, zip(*each))
-
+        units = [weights.share(width, "expert units", offset=offset) for offset in (0, width)]
         shared = _read_mlp(weights, f"{name}.shared_expert", hidden, config.shared_expert_intermediate_size)
-        gate_up, down = map(torch.cat, zip((gate_up, down), _as_experts(*shared, down.shape[2])))
+        shared = _as_experts(*shared, width // weights.ranks)
         router = weights.read(f"{name}.gate.weight", (experts, hidden))
-        shared_gate = weights.read(f"{name}.shared_expert_gate.weight", (1, hidden))
-        copies = len(down) - experts + -len(down) % 8  # the matrix units need the scores' rows aligned
+        shared_gate, count = weights.read(f"{name}.shared_expert_gate.weight", (1, hidden)), experts + len(shared[0])
+        copies = count - experts + -count % 8  # the matrix units need the scores' rows aligned
         self.projection = torch.cat([router, *[shared_gate] * copies]).mul_(norm)
-        self.experts = Experts(gate_up.mul_(norm), down, config.num_experts_per_tok, len(down) - experts)
+
+        # All that stays is allocated before the large tensors that do not, or it would pin the holes that they leave.
+        gate_up, down = (part.new_empty((count, *part.shape[1:])) for part in shared)
+        gate_up[experts:], down[experts:] = shared
+        if weights.has(f"{name}.experts.gate_up_proj") or not weights.has(f"{name}.experts.0."):
+            fused = f"{name}.experts.gate_up_proj", (experts, 2 * width, hidden)
+            for half, own in zip(gate_up[:experts].chunk(2, 1), units):
+                half.copy_(weights.read(*fused, own, dim=1))
+            down[:experts] = weights.read(f"{name}.experts.down_proj", (experts, hidden, width), units[0], dim=2)
+        else:
+            for expert in range(experts):
+                gate_up[expert], down[expert] = _read_mlp(weights, f"{name}.experts.{expert}", hidden, width)
+        self.experts = Experts(gate_up.mul_(norm), down, config.num_experts_per_tok, count - experts)
 
     def __call__(self, x: Tensor, scores: Tensor, step: Step) -> Tensor:
         step.mixture = step.mixture or step.ops.mixture(x, self.experts, step.ops.gated)

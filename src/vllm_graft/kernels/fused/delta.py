@@ -16,8 +16,9 @@ from vllm_graft.kernels.fused import delta_kernels as kernels
 from vllm_graft.kernels.language import CHAIN
 from vllm_graft.kernels.upload import Upload
 
+WARM = True
 _CONVOLVED = 32  # tokens that one program convolves
-_PART, _STEPPED_PART = 32, 8  # columns of a state that one program carries
+_PART = 32  # columns of a state that one program carries
 
 
 class _Form:
@@ -35,6 +36,7 @@ class _Form:
             padded(layers.key_size),
             padded(layers.value_size),
         )
+        self.part = min(_PART, self.heads[-1])
 
     def _small_weights(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
         return self.layers.taps[layer], self.layers.bias[layer], self.layers.rates[layer]
@@ -66,9 +68,10 @@ class Stepped(_Form):
 
     def __call__(self, layer: int, projected: Tensor, out: Tensor) -> None:
         layers, (histories, states), read = self.layers, self.caches, self._new_read(projected)
-        kernels.step[self.heads[-1] // _STEPPED_PART, layers.heads, self.paths.shape[0]](
+        kernels.step[self.heads[-1] // self.part, layers.heads, self.paths.shape[0]](
             projected, read, histories[layer], states[layer], *self._small_weights(layer), self.paths, self.saves,
-            *self.rows, layers.key_heads, *self.heads, _STEPPED_PART, num_warps=1, num_stages=1, **CHAIN,
+            *self.rows, layers.key_heads, *self.heads, self.part, WARM and self.paths.shape[0] <= 2,
+            num_warps=1, num_stages=1, **CHAIN,
         )  # fmt: skip
         self._finish(read, projected, out)
         self.seen[layer] = projected
@@ -82,7 +85,7 @@ class Chunked(_Form):
         *_, keys, values = self.heads
         itemsize = caches.histories.itemsize
         self.chunk = CHUNK * 2 // itemsize
-        self.row_size, self.part = 3 * keys + values + self.chunk, min(_PART, values)
+        self.row_size = 3 * keys + values + self.chunk
         self.stages = max(1, min(3, shared_memory // (self.chunk * self.row_size * itemsize)))
 
         cuts, numbers = Cuts(runs, self.chunk), np.arange(len(runs) + 1)

@@ -25,6 +25,7 @@ def _lanes(weights: T, x: T) -> T:
 def _multiply(
     x: T, weights: T, chosen: T, out: T, PAIRS_A_ROW: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
     COUNT: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROWS outputs, for all tokens or for one pair's expert. Neighbouring programs often share an expert."""
     if GATED:  # it needs the routing. Since it starts the next kernel only then, that one may read the routing early
@@ -41,9 +42,9 @@ def _multiply(
     total, up = 0.0, 0.0
     for first in tl.static_range(0, SIZE, DEPTH):
         inside = at[None, None, :] < SIZE - first
-        some = tl.load(own + first, inside, 0.0)
+        some = tl.load(own + first, inside, 0.0, eviction_policy=EVICTION)
         if GATED:
-            others = tl.load(own + COUNT * SIZE + first, inside, 0.0)
+            others = tl.load(own + COUNT * SIZE + first, inside, 0.0, eviction_policy=EVICTION)
         elif first == 0:
             wait()
         values = wide(given + first, inside)
@@ -65,7 +66,9 @@ def _add_norm_and_multiply(
     let_next_start()
     tokens, rows = tl.arange(0, PLACES)[:, None], tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     at = tl.arange(0, DEPTH)[None, None, :]
-    some = tl.load(weights + (rows % COUNT).to(tl.int64)[:, :, None] * SIZE + at, at < SIZE, 0.0)
+    some = tl.load(
+        weights + (rows % COUNT).to(tl.int64)[:, :, None] * SIZE + at, at < SIZE, 0.0, eviction_policy="evict_first"
+    )
     wait()
     own = tl.minimum(tokens, TOKENS - 1)[:, :, None] * SIZE + at
     x = wide(stream + own, at < SIZE) + wide(addend + own, at < SIZE)
@@ -87,7 +90,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not 0 < tokens <= MOST_TOKENS or bias is not None:
         return F.linear(x, weight, bias)
     out, (rows, depth, warps) = x.new_empty((*x.shape[:-1], count)), _tile(tokens, count, size, False)
-    shape = tokens, count, size, triton.next_power_of_2(tokens), rows, depth
+    shape = tokens, count, size, triton.next_power_of_2(tokens), rows, depth, "evict_first"
     _multiply[(triton.cdiv(count, rows),)](
         x.contiguous(), weight, None, out, 1, False, *shape, num_warps=warps, **CHAIN
     )
@@ -98,7 +101,7 @@ def by_pairs(x: Tensor, weights: Tensor, gated: bool, chosen: Tensor) -> Tensor:
     """A row for each pair. Only what follows a gated product is ever not gated."""
     pairs, count, size = chosen.numel(), weights.shape[1] // (1 + gated), weights.shape[2]
     out, (rows, depth, warps) = x.new_empty((pairs, count)), _tile(1, count, size, gated)
-    shape = pairs // len(x), gated, 1, count, size, 1, rows, depth
+    shape = pairs // len(x), gated, 1, count, size, 1, rows, depth, "evict_first" if chosen.shape[0] == 1 else ""
     _multiply[pairs, triton.cdiv(count, rows)](x, weights, chosen, out, *shape, num_warps=warps, **CHAIN)
     return out
 
