@@ -69,7 +69,8 @@ def test_too_little_memory():
 
 @slow
 def test_a_clean_up_that_hangs_does_not_keep_a_failed_start_alive(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import atexit, time; atexit.register(time.sleep, 1000)")
+    hang = "import atexit, sys, time; atexit.register(time.sleep, 300 * ('--multiprocessing-fork' in sys.orig_argv))"
+    (tmp_path / "sitecustomize.py").write_text(hang)  # in the engine's process
     variables = {"VLLM_CPU_KVCACHE_SPACE": "900000", "PYTHONPATH": f"{tmp_path}:{environment()['PYTHONPATH']}"}
     assert "out of memory" in message("serve", tiny.checkpoint("dense"), **variables)
 
