@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import logging
 import multiprocessing
 import os
@@ -71,6 +72,7 @@ async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     key = os.environ.pop("VLLM_API_KEY", None) or args.api_key
     socket = listener.bind(args.host, args.port)
+    gc.freeze()  # as in the engine
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains first, then calls this
 
     AsyncEngineArgs.from_cli_args(args).create_engine_config()  # or two processes would report a mistake in it

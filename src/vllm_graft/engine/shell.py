@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import gc
 import itertools
 import time
 from collections.abc import Iterable, Iterator
@@ -58,6 +59,8 @@ def new_engine(cls: type, **arguments: Any) -> object:
 
 class Engine(LLMEngine):
     def __init__(self, executor_class: type, log_stats: bool, stat_loggers: Any = None, **arguments: Any) -> None:
+        if serves := arguments.get("usage_context") == UsageContext.OPENAI_API_SERVER:
+            gc.freeze()  # or each full collection walks all that was imported, for a tenth of a second
         configs = {f"{name}_config": arguments[f"{name}_config"] for name in [*_CONFIGS, "observability"]}
         for name, config in configs.items():
             setattr(self, name, config)
@@ -70,7 +73,7 @@ class Engine(LLMEngine):
         self._text = self.tokenizer and self.get_tokenizer()
         self._vocabulary = Vocabulary(self._text, self.model_config.get_vocab_size())
 
-        if arguments.get("usage_context") == UsageContext.OPENAI_API_SERVER:
+        if serves:
             with contextlib.suppress(ValueError):  # a tokenizer that llguidance cannot use matters only to grammars
                 self._vocabulary.compile('start: "x"')  # so that the first real one does not wait
 
