@@ -48,6 +48,35 @@ def test_an_incomplete_folder(tmp_path, lacking, advice):
     assert advice in message("serve", str(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "advice"),
+    [
+        ("generation_config", '{"temperature": 0.6,}', "generation_config.json is not valid JSON"),
+        pytest.param("generation_config", '{"temperature": "warm"}', "has a bad temperature", marks=slow),
+        pytest.param("tokenizer_config", "", "tokenizer_config.json is not valid JSON", marks=slow),
+    ],
+)
+def test_a_broken_file_of_settings(tmp_path, name, text, advice):
+    Path(tiny.altered("dense", tmp_path), f"{name}.json").write_text(text)
+    assert advice in message("serve", str(tmp_path))
+
+
+@slow
+@pytest.mark.floor
+@pytest.mark.parametrize("name", ["vision", "llama"])
+def test_files_as_windows_saves_them(tmp_path, name):
+    def answer():
+        with serve(tmp_path) as server:
+            body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 12}
+            return server.post("/v1/chat/completions", body).json()["choices"]
+
+    Path(tiny.altered(name, tmp_path), "generation_config.json").write_text('{\n"do_sample": true, "top_k": 1\n}\n')
+    clean = answer()
+    for path in [*tmp_path.glob("*config.json"), tmp_path / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert answer() == clean
+
+
 @slow
 @pytest.mark.parametrize(
     ("flags", "advice"),

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
-from vllm.engine.llm_engine import _load_generation_config_dict
+from pydantic import ValidationError
 from vllm.entrypoints.chat_utils import load_chat_template
 from vllm.logger import init_logger
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -21,12 +21,25 @@ from vllm_graft.api.tokens import Tokens
 from vllm_graft.engine.admission import check_params
 from vllm_graft.engine.config import takes_own_engine
 from vllm_graft.engine.guide import Extras
+from vllm_graft.errors import GraftError
+from vllm_graft.models.hf_compat import generation_config
 
 logger = init_logger("vllm.graft")
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _AS_GIVEN = {"seed", "presence_penalty", "frequency_penalty", "min_tokens", "ignore_eos", "allowed_token_ids"}
 _AS_GIVEN |= {"include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens", "prompt_logprobs"}
+
+
+def _checked(published: dict[str, Any]) -> dict[str, Any]:
+    """A default must be what a request could ask for."""
+    try:
+        return Generation.model_validate({name: published.get(name) for name in _DEFAULTS}).model_dump(
+            exclude_unset=True
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise GraftError(f"generation_config.json has a bad {first['loc'][0]}: {first['msg']}") from None
 
 
 class Service:
@@ -40,10 +53,7 @@ class Service:
         template = template and template.removeprefix("\N{BYTE ORDER MARK}")
         self.prompts = Prompts(self.tokens, template, model_config, args)
         self.formats = Formats(tokenizer, template or "", args.reasoning_parser, args.tool_call_parser)
-        published = _load_generation_config_dict(model_config)
-        self.defaults = {
-            name: value if published.get(name) is None else published[name] for name, value in _DEFAULTS.items()
-        }
+        self.defaults = _DEFAULTS | _checked(generation_config(model_config))
 
     def check_model(self, request: Addressed) -> None:
         if request.model and request.model not in self.names:

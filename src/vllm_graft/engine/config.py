@@ -13,6 +13,7 @@ from vllm_graft import devices, settings
 from vllm_graft.engine.compat import has_compiled_kernels
 from vllm_graft.engine.drafter import MOST_DRAFTS
 from vllm_graft.errors import UnsupportedError
+from vllm_graft.models import settings_files
 from vllm_graft.models.images import MOST_IMAGES, ImageRules
 from vllm_graft.models.qwen_config import is_qwen3_5
 
@@ -40,7 +41,8 @@ def create_engine_config(original: Callable[[Any], Any], given: Any) -> Any:
     args = copy.copy(given)
     _refuse_options(args)
     device = devices.detect() if args.device == "auto" else devices.describe(args.device)
-    model = args.create_model_config()
+    with settings_files.reading(args.model):
+        model = args.create_model_config()
     args.device, args.create_model_config = device.torch_type, lambda: model
     _refuse_model(model, device)
     most_drafts, draft_head = _take_drafts(args, model, device)

@@ -14,6 +14,7 @@ from vllm_graft.errors import GraftError
 
 _SUPERSEDED = {  # files of vLLM whose information is about parts that ours replace, or repeats ours
     "api_server",
+    "chat_utils",
     "config",
     "custom_cache_manager",
     "distributed_gpu_executor",

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from vllm.config import DecodingConfig
 from vllm.engine.async_llm_engine import _AsyncLLMEngine
-from vllm.engine.llm_engine import LLMEngine, _load_generation_config_dict
+from vllm.engine.llm_engine import LLMEngine
 from vllm.inputs.preprocess import InputPreprocessor
 from vllm.logger import init_logger
 from vllm.outputs import RequestOutput
@@ -34,6 +34,7 @@ from vllm_graft.engine.sampler import Drawing, Sampled
 from vllm_graft.engine.scheduler import Scheduler, Step
 from vllm_graft.engine.sequence import Sequence
 from vllm_graft.engine.stats import Tally
+from vllm_graft.models.hf_compat import generation_config
 
 logger = init_logger("vllm.graft")
 
@@ -66,7 +67,7 @@ class Engine(LLMEngine):
             setattr(self, name, config)
         self.decoding_config = arguments["decoding_config"] or DecodingConfig()
         self.tokenizer = None if self.model_config.skip_tokenizer_init else self._init_tokenizer()
-        self.generation_config_fields = _load_generation_config_dict(self.model_config)
+        self.generation_config_fields = generation_config(self.model_config)
         self.input_preprocessor = InputPreprocessor(self.model_config, self.tokenizer)
         self.input_processor = lambda inputs: inputs
         self.tracer = self.process_request_outputs_callback = None

@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from vllm_graft.errors import GraftError
-from vllm_graft.models import qwen_config
+from vllm_graft.models import qwen_config, settings_files
 
 _IS_V4 = transformers.__version__.startswith("4.")
 warnings.filterwarnings("ignore", "`rope_scaling` is deprecated")
@@ -76,6 +76,13 @@ def _restore_v4_names(config: Any) -> None:
         config.head_dim = config.hidden_size // config.num_attention_heads
 
 
+def generation_config(model_config: Any) -> dict[str, Any]:
+    from vllm.engine.llm_engine import _load_generation_config_dict
+
+    with settings_files.reading(model_config.model):
+        return _load_generation_config_dict(model_config)
+
+
 def inspect_model(original: Callable[..., Any], registry: Any, architectures: str | list[str]) -> Any:
     """To vLLM, Qwen3.5 is a plain text model: its state, images and loading are ours to handle."""
     from vllm.model_executor.models.registry import _ModelInfo
@@ -89,6 +96,11 @@ def inspect_model(original: Callable[..., Any], registry: Any, architectures: st
 class AutoTokenizer:
     @staticmethod
     def from_pretrained(name: str, *args: Any, **options: Any) -> Any:
+        with settings_files.reading(name):
+            return AutoTokenizer._load(name, *args, **options)
+
+    @staticmethod
+    def _load(name: str, *args: Any, **options: Any) -> Any:
         loader = transformers.AutoTokenizer
         if _IS_V4 and "gguf_file" not in options:
             stored = get_tokenizer_config(name, revision=options.get("revision"))
