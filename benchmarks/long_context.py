@@ -5,21 +5,19 @@
 
 import argparse
 import json
-import os
-import sys
-import tempfile
 import time
 from pathlib import Path
 
 import torch
 
+from benchmarks.stand_in import one_rank, with_random_weights
 from benchmarks.timing import RESULTS, save
-from tests.support import shapes, tiny
-from tests.support.server import serve
+from tests.support import tiny
 from tests.support.talker import COLOURS, image_part, painted, user
 
-BI_V100_BYTES = 34_057_748_480
-FLAGS = "--load-format dummy --max-model-len 262144 --max-num-batched-tokens 16384 --disable-frontend-multiprocessing"
+WHOLE_FLAGS = """
+    --max-model-len 262144 --max-num-batched-tokens 16384 --max-num-seqs 16 --gpu-memory-utilization 0.95
+    --disable-frontend-multiprocessing"""
 
 
 def timed(server, path, body):
@@ -32,18 +30,7 @@ def timed(server, path, body):
 
 
 def run(shape):
-    free, total = torch.cuda.mem_get_info()
-    ballast, env = None, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    if shape == "rank":
-        ballast = torch.empty(free - BI_V100_BYTES, dtype=torch.uint8, device="cuda")  # the rest really is gone
-        options, length = (
-            ["--gpu-memory-utilization", 0.95 * BI_V100_BYTES / total, "--dtype", "half", "--max-num-seqs", 1],
-            250_000,
-        )
-        env["VLLM_GRAFT_TRITON"] = "0"
-    else:
-        options, length = ["--gpu-memory-utilization", 0.95, "--max-num-seqs", 16], 262_144 - 32
-
+    length = 250_000 if shape == "rank" else 262_144 - 32
     long = {"prompt": tiny.words(length, 0), "max_tokens": 32}
     picture = {"messages": [user([image_part(painted(*COLOURS, side=4096))])], "max_tokens": 32}
     requests = {
@@ -55,18 +42,12 @@ def run(shape):
         "311 tokens again, and 200 more": {"prompt": tiny.words(311, 2), "max_tokens": 200},
     }
     start, results = time.perf_counter(), {}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        serve(shapes.write_config(shape, folder), *FLAGS.split(), *options, env=env) as server,
-    ):
-        results["start_seconds"] = round(time.perf_counter() - start)
-        results["cache"] = next(line.partition("Cache: ")[2] for line in server.log.splitlines() if "Cache: " in line)
+    with one_rank() if shape == "rank" else with_random_weights(shape, *WHOLE_FLAGS.split()) as server:
+        results |= {"start_seconds": round(time.perf_counter() - start), "cache": server.cache}
         for name, body in requests.items():
             results[name] = timed(server, "/v1/completions" if "prompt" in body else "/v1/chat/completions", body)
         results["retried_steps"] = server.log.count("A step failed (")
         results["free_gib_at_the_end"] = round(torch.cuda.mem_get_info()[0] / 2**30, 2)
-    del ballast
-    torch.cuda.empty_cache()
     print(shape, json.dumps(results, indent=1), flush=True)
     return results
 

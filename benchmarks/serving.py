@@ -16,22 +16,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import yaml
 
 from benchmarks import transformers_peer
 from benchmarks.floors import Floors
+from benchmarks.stand_in import platform_flags
 from benchmarks.timing import RESULTS, ceilings, save
 from tests.support import shapes
 from tests.support.server import serve
 
 SAMPLING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}  # Qwen's own defaults
 TRITON_FLAGS = "--max-model-len 102400 --max-num-seqs 16 --gpu-memory-utilization 0.97 --disable-log-requests"
-
-
-def platform_flags():
-    command = yaml.safe_load((Path(__file__).parents[1] / "deploy/computility-run.yaml").read_text())["command"]
-    flags = command[command.index("--max-model-len") :]
-    return [*flags[: flags.index("-tp")], *flags[flags.index("-tp") + 2 :], "--dtype", "half"]
 
 
 class Client:

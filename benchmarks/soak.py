@@ -13,8 +13,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from benchmarks.timing import RESULTS, save
 from tests.support import talker, tiny
 from tests.support.server import serve
@@ -70,12 +68,6 @@ def client(server, number, deadline):
     return counts, answered
 
 
-def footprint(server):
-    processes = [root := psutil.Process(server.process.pid), *root.children(recursive=True)]
-    measures = {"MiB": lambda p: p.memory_info().rss >> 20, "files": psutil.Process.num_fds}
-    return {name: sum(map(of, processes)) for name, of in (measures | {"threads": psutil.Process.num_threads}).items()}
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
@@ -88,7 +80,7 @@ def main():
         clients = [pool.submit(client, server, number, deadline) for number in range(CLIENTS)]
         for _ in range(10):
             time.sleep(6 * args.minutes)
-            tenths.append(footprint(server))
+            tenths.append(server.footprint())
             print(tenths[-1], flush=True)
         counts, answered = zip(*(each.result() for each in clients))
         server.assert_idle()

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import openai
+import psutil
 import requests
 
 MODULE = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"]
@@ -38,6 +39,15 @@ class Server:
     @property
     def log(self):
         return self.log_file.read_text()
+
+    @property
+    def cache(self):
+        return next(line.partition("Cache: ")[2] for line in self.log.splitlines() if "Cache: " in line)
+
+    def footprint(self):
+        processes = [root := psutil.Process(self.process.pid), *root.children(recursive=True)]
+        each = [(one.memory_info().rss >> 20, one.num_fds(), one.num_threads()) for one in processes]
+        return dict(zip(("MiB", "files", "threads"), map(sum, zip(*each))))
 
     def client(self, api_key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=300)

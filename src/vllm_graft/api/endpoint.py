@@ -11,9 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from vllm_graft.api import protocol
 from vllm_graft.api.errors import ApiError, as_api_error
+from vllm_graft.api.guard import MOST_BODY_BYTES
 from vllm_graft.api.service import Service
 
-MOST_BODY_BYTES = 256 << 20
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 

@@ -19,6 +19,11 @@ _chains = KNOWS_HOPPER and not settings.triton_interpreted() and devices.detect(
 CHAIN, _CHAINS = {"launch_pdl": True} if _chains else {}, tl.constexpr(_chains)
 
 
+def cdiv(total: int, size: int) -> int:
+    """For the host. Triton's own takes fifty times as long."""
+    return -(-total // size)
+
+
 @triton.jit
 def let_next_start() -> None:
     if _CHAINS:

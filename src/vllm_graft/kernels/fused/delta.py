@@ -13,7 +13,7 @@ from vllm_graft.devices.tiles import padded
 from vllm_graft.kernels.delta.chunked import CHUNK, Cuts
 from vllm_graft.kernels.delta.spec import Caches, Layers, Run, Tensor, Walk
 from vllm_graft.kernels.fused import delta_kernels as kernels
-from vllm_graft.kernels.language import CHAIN
+from vllm_graft.kernels.language import CHAIN, cdiv
 from vllm_graft.kernels.upload import Upload
 
 WARM = True
@@ -47,11 +47,11 @@ class _Form:
     def _finish(self, read: Tensor, projected: Tensor, out: Tensor) -> None:
         (tokens, heads, values), layers = read.shape, self.layers
         shape = *self.rows[:2], heads, layers.value_size, values, 8
-        kernels.finish[tokens, triton.cdiv(heads, 8)](read, projected, out, layers.read_out_eps, *shape, **CHAIN)
+        kernels.finish[tokens, cdiv(heads, 8)](read, projected, out, layers.read_out_eps, *shape, **CHAIN)
 
     def _save_histories(self, projected: Tensor, histories: Tensor) -> None:
         """Both have the layers as their first dimension."""
-        grid = triton.cdiv(self.layers.channels, 512), len(self.paths), len(projected)
+        grid = cdiv(self.layers.channels, 512), len(self.paths), len(projected)
         sizes = projected.shape[1], histories.shape[1], *self.rows, self.back, 512
         kernels.save_histories[grid](projected, histories, self.paths, self.saves, *sizes)
 

@@ -14,7 +14,7 @@ from vllm_graft.devices import Device
 from vllm_graft.devices.tiles import MatmulTile, expert_tiles, padded
 from vllm_graft.kernels.experts import Experts
 from vllm_graft.kernels.fused.matvec import by_pairs
-from vllm_graft.kernels.language import CHAIN, T, follow, put, silu, wide
+from vllm_graft.kernels.language import CHAIN, T, cdiv, follow, put, silu, wide
 
 Tensor = torch.Tensor
 _UNGROUPED_PAIRS = 0.2  # for each expert; so few seldom meet, and then share their weights in the L2 cache
@@ -135,7 +135,7 @@ def routed_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, d
     else:
         results = _grouped(x, chosen, gate_up, down, device)
     out = torch.empty_like(x)
-    _combine[tokens, triton.cdiv(hidden, 1024)](results, shares, out, picks, hidden, 1024, **CHAIN)
+    _combine[tokens, cdiv(hidden, 1024)](results, shares, out, picks, hidden, 1024, **CHAIN)
     return out
 
 
@@ -147,7 +147,7 @@ def _grouped(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, device: D
 
     def multiply(rows: Tensor, weights: Tensor, count: int, gated: bool, tile: MatmulTile) -> Tensor:
         out = x.new_empty((pairs, count))
-        programs = min(pairs, pairs // tile.rows + experts) * triton.cdiv(count, tile.columns)
+        programs = min(pairs, pairs // tile.rows + experts) * cdiv(count, tile.columns)
         _multiply[(programs,)](
             rows, weights, out, lists, counts, tokens, experts, padded(experts), pairs // rows.shape[0], count,
             rows.shape[1], gated, tile.rows, tile.columns, min(tile.depth, padded(rows.shape[1])),

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from vllm_graft.devices.tiles import padded
 from vllm_graft.kernels.fused.rowwise import normed
-from vllm_graft.kernels.language import CHAIN, T, let_next_start, put, silu, wait, wide
+from vllm_graft.kernels.language import CHAIN, T, cdiv, let_next_start, put, silu, wait, wide
 
 Tensor = torch.Tensor
 FUSED = 4096
@@ -91,9 +91,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     out, (rows, depth, warps) = x.new_empty((*x.shape[:-1], count)), _tile(tokens, count, size, False)
     shape = tokens, count, size, triton.next_power_of_2(tokens), rows, depth, "evict_first"
-    _multiply[(triton.cdiv(count, rows),)](
-        x.contiguous(), weight, None, out, 1, False, *shape, num_warps=warps, **CHAIN
-    )
+    _multiply[(cdiv(count, rows),)](x.contiguous(), weight, None, out, 1, False, *shape, num_warps=warps, **CHAIN)
     return out
 
 
@@ -102,7 +100,7 @@ def by_pairs(x: Tensor, weights: Tensor, gated: bool, chosen: Tensor) -> Tensor:
     pairs, count, size = chosen.numel(), weights.shape[1] // (1 + gated), weights.shape[2]
     out, (rows, depth, warps) = x.new_empty((pairs, count)), _tile(1, count, size, gated)
     shape = pairs // len(x), gated, 1, count, size, 1, rows, depth, "evict_first" if chosen.shape[0] == 1 else ""
-    _multiply[pairs, triton.cdiv(count, rows)](x, weights, chosen, out, *shape, num_warps=warps, **CHAIN)
+    _multiply[pairs, cdiv(count, rows)](x, weights, chosen, out, *shape, num_warps=warps, **CHAIN)
     return out
 
 
@@ -121,7 +119,7 @@ class Residual:
         (tokens, size), count, addend = self._sum.shape, weight.shape[0], self._start if addend is None else addend
         x, out = torch.empty_like(addend), addend.new_empty((tokens, count))
         rows, depth, warps = _tile(tokens, count, size, False)
-        _add_norm_and_multiply[(triton.cdiv(count, rows),)](
+        _add_norm_and_multiply[(cdiv(count, rows),)](
             self._sum, addend, weight, self._spare, x, out, self._eps, tokens, count, size,
             triton.next_power_of_2(tokens), rows, depth, num_warps=warps, **CHAIN,
         )  # fmt: skip

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_graft.devices.tiles import padded
-from vllm_graft.kernels.language import CHAIN, T, follow, put, silu, wide
+from vllm_graft.kernels.language import CHAIN, T, cdiv, follow, put, silu, wide
 from vllm_graft.kernels.pointwise import Rotary
 
 Tensor = torch.Tensor
@@ -53,7 +53,7 @@ def _gate(
 def _gated(x: Tensor, gate: Tensor, with_silu: bool) -> Tensor:
     out, (rows, size) = x.new_empty(x.shape), x.shape
     strides = x.stride(0), gate.stride(0)
-    _gate[rows, triton.cdiv(size, _BLOCK)](x, gate, out, *strides, size, with_silu, _BLOCK, **CHAIN)
+    _gate[rows, cdiv(size, _BLOCK)](x, gate, out, *strides, size, with_silu, _BLOCK, **CHAIN)
     return out
 
 
@@ -93,7 +93,7 @@ def _turn_and_store(
 def turn_and_store_(heads: Tensor, scales: Tensor, eps: float, rotary: Rotary, cache: Tensor, slots: Tensor) -> None:
     (cos, sin), (kv_heads, size) = rotary, cache.shape[3:]
     shape = heads.shape[1] * size, len(scales) - kv_heads, kv_heads, size, cos.shape[-1], 4, padded(size)
-    grid = len(heads), triton.cdiv(len(scales), 4)
+    grid = len(heads), cdiv(len(scales), 4)
     _turn_and_store[grid](heads, scales, cos, sin, *cache, slots, eps, cos.stride(0), *shape, **CHAIN)
 
 
@@ -115,5 +115,5 @@ def _rotate(
 
 def rotate_(x: Tensor, table: Rotary) -> Tensor:
     (tokens, count, size), pairs = x.shape, table[0].shape[-1] // 2
-    _rotate[tokens, triton.cdiv(count, 16)](x, *table, x.stride(0), count, size, pairs, 16, padded(pairs), **CHAIN)
+    _rotate[tokens, cdiv(count, 16)](x, *table, x.stride(0), count, size, pairs, 16, padded(pairs), **CHAIN)
     return x

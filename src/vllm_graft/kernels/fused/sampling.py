@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from vllm_graft.devices.tiles import padded
-from vllm_graft.kernels.language import T
+from vllm_graft.kernels.language import T, cdiv
 from vllm_graft.kernels.sampling import Draw
 from vllm_graft.kernels.upload import Upload
 
@@ -136,11 +136,11 @@ def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     ]
     seeds = [seed if draw.seed is None else draw.seed for draw, seed in zip(draws, seeds)]
     (table,) = Upload(logits.device)(np.column_stack([np.array(settings, dtype=np.float32).view(np.int32), seeds]))
-    count = triton.cdiv(size, _BLOCK.value)
+    count = cdiv(size, _BLOCK.value)
     peaks, masses, listed = (
         logits.new_empty((rows, count), dtype=t) for t in (torch.float32, torch.float32, torch.int32)
     )
     out, shape = table.new_empty(rows), (logits.stride(0), size, count)
-    _summarize[rows, triton.cdiv(count, _BLOCKS.value)](logits, table, peaks, masses, *shape)
+    _summarize[rows, cdiv(count, _BLOCKS.value)](logits, table, peaks, masses, *shape)
     _draw[(rows,)](logits, table, peaks, masses, listed, out, *shape, padded(count), num_warps=8, num_stages=1)
     return out

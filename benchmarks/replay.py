@@ -1,0 +1,39 @@
+"""Sends the platform's workload to one rank's stand-in, and watches its memory. Further flags go to the client."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.stand_in import one_rank
+from benchmarks.timing import RESULTS, save
+
+_SAMPLE_S = 15
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=RESULTS / "replay.json")
+    (args, flags), memory = parser.parse_known_args(), {"resident MiB": [], "free MiB on the device": []}
+    with one_rank() as server, tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "vllm_graft", "bench", "--url", server.url, "--out", f"{folder}/run.json"]
+        client = subprocess.Popen([*command, *flags])
+        while client.returncode is None:
+            memory["resident MiB"].append(server.footprint()["MiB"])
+            memory["free MiB on the device"].append(torch.cuda.mem_get_info()[0] >> 20)
+            try:
+                client.wait(_SAMPLE_S)
+            except subprocess.TimeoutExpired:
+                continue
+        run = json.loads(Path(folder, "run.json").read_text())
+        found = {"cache": server.cache, "retried steps": server.log.count("A step failed (")}
+    save(args.output, found | {name: run[name] for name in ("workload", "summary")} | {f"every {_SAMPLE_S} s": memory})
+    sys.exit(client.returncode)
+
+
+if __name__ == "__main__":
+    main()
