@@ -40,7 +40,7 @@ from vllm_graft.kernels.attention.triton_kernels import attend
 arch, size, rows, keys, warps, stages = map(int, sys.argv[1:7])
 constants = dict(KV_HEADS=2, GROUP=4, HEAD_SIZE=size, BLOCK_SIZE=16, WINDOW=0, SOFT_CAP=0.0, ALIBI=False, ROWS=rows,
                  KEYS=keys, DIMS=size, BULK=False)
-types = ["*fp16"] * 4 + ["*fp32"] * 2 + ["*i64"] * 2 + ["*fp32", "fp32", "i32", "i32", "*fp16", "*fp16"]
+types = ["*fp16"] * 4 + ["*fp32"] * 2 + ["*i64"] * 3 + ["*fp32", "fp32", "i32", "i32", "*fp16", "*fp16"]
 signature = dict(zip(attend.arg_names, types + ["constexpr"] * len(constants)))
 aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind != "fp32"}
 source = triton.compiler.ASTSource(attend, signature, constants, aligned)

@@ -18,8 +18,8 @@ ALLOWED = """
     abs add addcdiv addcmul addmm amax and arange argmax baddbmm bitwise_and bitwise_not bmm cat clamp clone
     constant_pad_nd contiguous copy cos cumsum detach div eq exp exponential fill flatten full gather ge gelu gt hypot
     index index_copy index_fill index_put index_select isfinite layer_norm linalg_vector_norm linear log log_softmax lt
-    masked_fill matmul mm mul ne neg new_full new_zeros pad reshape rshift rsub scatter sigmoid silu sin softmax
-    softplus stack sub sum to to_copy topk tril where xor zero zeros
+    masked_fill matmul mm mul nan_to_num ne neg new_full new_zeros pad reshape rshift rsub scatter sigmoid silu sin
+    softmax softplus stack sub sum to to_copy topk tril where xor zero zeros
 """
 
 

@@ -61,6 +61,12 @@ def test_allowed_tokens_may_lie_beyond_the_tokenizer(llm):
     assert set(tokens_of(llm, allowed_token_ids=[3, 300], temperature=9, max_tokens=40, seed=0)[0]) == {3, 300}
 
 
+@pytest.mark.parametrize("temperature", [0, 0.01])
+def test_a_penalty_that_overflows_still_leaves_only_the_allowed_tokens(llm, temperature):
+    options = {"allowed_token_ids": [5], "repetition_penalty": 1e-300, "temperature": temperature, "top_p": 0.5}
+    assert tokens_of(llm, **options) == [[5] * 8]
+
+
 def test_top_logprobs_are_ranked(llm):
     (choice,) = generate(llm, [PROMPT], logprobs=5, temperature=3, seed=0)[0].outputs
     for token, entries in zip(choice.token_ids, choice.logprobs):

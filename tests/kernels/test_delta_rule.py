@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -57,6 +60,20 @@ def test_any_batch_with_drafts_and_snapshots(walkers, steps, moves, sizes):
 )
 def test_each_form(ops, case):
     assert_like_the_reference(ops, *paths(*case))
+
+
+@each_form
+def test_a_decode_does_not_keep_the_rows_of_a_prompt_beside_it(ops):
+    small = (torch.randn(LAYERS, *shape, device=DEVICE) for shape in [(WIDTH, CHANNELS), (HEADS,), (HEADS,)])
+    layers = Layers(*small, KEY_SIZE, VALUE_SIZE, eps=0.01)
+    caches = Caches(*(torch.zeros(LAYERS, 2, *shape, device=DEVICE) for shape, _ in layers.cache_shapes(None)))
+    form = ops.recurrence([Walk(0, [0])], [Run(9, 1)], layers, caches, Upload(DEVICE))
+    projected = torch.randn(10, layers.width, device=DEVICE)
+    form(0, projected)
+    rows = weakref.ref(projected)
+    del projected
+    gc.collect()
+    assert rows() is None
 
 
 @each_form

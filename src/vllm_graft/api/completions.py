@@ -1,7 +1,7 @@
 """/v1/completions"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from vllm_graft.api import replies
@@ -30,7 +30,7 @@ async def completions(service: Service, request: CompletionRequest) -> AsyncIter
     if request.echo and request.logprobs is not None:
         params.prompt_logprobs = max(request.logprobs, request.prompt_logprobs or 0)
 
-    def tokenize(prompt: str | list[int]) -> list[int]:
+    def tokenize(prompt: str | list[int]) -> Sequence[int]:
         tokens = service.tokens.of_prompt(prompt, request.add_special_tokens)
         return service.tokens.checked(tokens[-(request.truncate_prompt_tokens or 0) :], room=0 if only_echo else 1)
 
@@ -45,7 +45,7 @@ async def completions(service: Service, request: CompletionRequest) -> AsyncIter
             choice = {"index": index, "text": news.text, "logprobs": None, **replies.ending(news)}
             scored = list(zip(news.token_ids, news.logprobs or ()))
             if index not in offsets and request.echo:
-                choice["text"] = service.tokenizer.decode(tokens[number]) + news.text
+                choice["text"] = service.tokenizer.decode(list(tokens[number])) + news.text
                 scored[:0] = zip(tokens[number], output.prompt_logprobs or ())
             if index not in offsets and request.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = replies.prompt_logprobs(output)

@@ -108,6 +108,8 @@ class Service:
             logger.info(
                 "Request %s: %d prompt tokens", name, sum(len(prompt["prompt_token_ids"]) for prompt in prompts)
             )
+        if not takes_own_engine(self.config):
+            prompts = [prompt | {"prompt_token_ids": list(prompt["prompt_token_ids"])} for prompt in prompts]
         run = self.engine.generate if isinstance(params, SamplingParams) else self.engine.encode
         queue: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
 

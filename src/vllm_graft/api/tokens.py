@@ -1,5 +1,6 @@
 """Tokenizes prompts. A conversation's earlier turns come from a cache, so the work follows the new text."""
 
+import contextlib
 import hashlib
 import itertools
 import re
@@ -7,6 +8,8 @@ import threading
 from array import array
 from collections import OrderedDict
 from typing import Any
+
+import numpy as np
 
 from vllm_graft.api.errors import ApiError
 
@@ -57,13 +60,14 @@ class Tokens:
         self._check_characters(prompt)
         return self.tokenizer([prompt], add_special_tokens=add_special_tokens, verbose=False)["input_ids"][0]
 
-    def checked(self, tokens: list[int], room: int = 1) -> list[int]:
-        """`room` is how many tokens must still fit behind the prompt."""
+    def checked(self, tokens: list[int], room: int = 1) -> "array[int]":
+        """`room` is how many tokens must still fit behind the prompt. An array reaches the engine sooner."""
         if len(tokens) + room > self.context:
             raise self._too_long(f"{len(tokens)} tokens")
-        if not tokens or min(tokens) < 0 or max(tokens) >= self.width:
-            raise ValueError(f"a prompt needs at least one token, and token ids go from 0 to {self.width - 1}")
-        return tokens
+        with contextlib.suppress(OverflowError):
+            if tokens and np.asarray(packed := array("I", tokens)).max() < self.width:
+                return packed
+        raise ValueError(f"a prompt needs at least one token, and token ids go from 0 to {self.width - 1}")
 
     def _check_characters(self, text: str) -> None:
         if len(text) > _MOST_CHARACTERS_A_TOKEN * self.context:

@@ -47,5 +47,5 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Body:
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Body:
-    tokens = request.tokens and service.tokens.checked(request.tokens, 0)
+    tokens = request.tokens and list(service.tokens.checked(request.tokens, 0))
     return {"prompt": await asyncio.to_thread(service.tokenizer.decode, tokens)}

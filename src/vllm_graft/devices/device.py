@@ -35,6 +35,7 @@ class Device:
     triton_off: str | None = None  # why Triton is not tried unless the user asks
     graphs: bool | None = False  # unless the user says otherwise; None if they cannot be had
     bfloat16: bool = True
+    pins_memory: bool = False  # that of the host, which evicted cache entries move to
     packs_weights: bool = False  # for oneDNN
     draft_cost: float | None = 0.25  # of one more token, as a share of a decode step; None if there are no drafts
     executor: str | None = None  # the only one that can run several ranks

@@ -36,6 +36,7 @@ def describe() -> Device:
         tiles=HOPPER if card.major == 9 else OTHERS if card.major >= 8 else {},  # older cards need far more memory
         expert_tiles=HOPPER_EXPERTS if card.major == 9 else None,
         chains_kernels=card.major >= 9,
+        pins_memory=True,
         graphs=True,
         bfloat16=card.major >= 8,
     )

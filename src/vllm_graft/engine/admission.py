@@ -24,10 +24,12 @@ class Admission:
 
     def sequences(self, inputs: dict[str, Any], params: Any, order: tuple[float, ...]) -> list[Sequence]:
         check_params(params, self.config)
-        tokens, limit = list(inputs["prompt_token_ids"] or ()), self.config.max_model_len
-        if not tokens:
+        ids, limit = (
+            _checked_ids("the prompt", inputs["prompt_token_ids"] or (), self.config),
+            self.config.max_model_len,
+        )
+        if not (tokens := ids.tolist()):
             raise ValueError("the prompt is empty")
-        _check_ids("the prompt", tokens, self.config)
 
         media = dict(inputs.get("multi_modal_data") or {})
         images: list[Image] = []
@@ -39,7 +41,7 @@ class Admission:
             raise ValueError(f"the prompt has {len(tokens)} tokens; this model's maximum context length is {limit}")
 
         # Later prompts share the system turn, and all before the last turn, whose thinking a template may drop.
-        turns = [at for at, token in enumerate(tokens) if token == self.turn_mark]
+        turns = np.flatnonzero((np.array(tokens) if images else ids) == self.turn_mark).tolist()
         most_length = min(limit, len(tokens) + (params.max_tokens or limit))
         points, salt = turns[1:2] + turns[-1:], extras_of(params).salt.encode()
         return [Sequence(list(tokens), most_length, (*order, n), images, points, salt=salt) for n in range(params.n)]
@@ -56,20 +58,19 @@ def check_params(params: Any, model_config: Any) -> None:
         raise ValueError("temperature must be finite")
     if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
         raise ValueError("logit_bias must hold numbers")
-    _check_ids("logit_bias", params.logit_bias or (), model_config)
+    _checked_ids("logit_bias", list(params.logit_bias or ()), model_config)
     if params.allowed_token_ids is not None:
-        _check_ids("allowed_token_ids", params.allowed_token_ids, model_config)
+        _checked_ids("allowed_token_ids", params.allowed_token_ids, model_config)
         if not set(params.allowed_token_ids) - (params.all_stop_token_ids if params.min_tokens else set()):
             raise ValueError("allowed_token_ids is empty, or leaves no token to choose")
     if extras_of(params).grammar and (params.allowed_token_ids or params.min_tokens or params.ignore_eos):
         raise ValueError("an output format cannot be combined with allowed_token_ids, min_tokens or ignore_eos")
 
 
-def _check_ids(where: str, ids: Iterable[int], model_config: Any) -> None:
-    size, ids = model_config.get_vocab_size(), list(ids)
-    with contextlib.suppress(TypeError, OverflowError):  # quickly, for a long prompt; the loop names the culprit
-        if np.asarray(array("Q", ids)).max(initial=0) < size:
-            return
-    for token in ids:
-        if not (hasattr(token, "__index__") and 0 <= token < size):
-            raise ValueError(f"{where} has the token id {token!r}, out of this model's range of 0 to {size - 1}")
+def _checked_ids(where: str, ids: Iterable[int], model_config: Any) -> np.ndarray:
+    size = model_config.get_vocab_size()
+    with contextlib.suppress(TypeError, OverflowError):  # quickly, for a long prompt; the search names the culprit
+        if (checked := np.asarray(array("I", ids))).max(initial=0) < size:
+            return checked
+    token = next(token for token in ids if not (hasattr(token, "__index__") and 0 <= token < size))
+    raise ValueError(f"{where} has the token id {token!r}, out of this model's range of 0 to {size - 1}")

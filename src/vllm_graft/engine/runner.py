@@ -55,8 +55,9 @@ class Runner:
         self._encoded: dict[bytes, torch.Tensor] = {}
 
     def allocate(self, capacity: Capacity) -> None:
-        self.kv = Storage(self.kv_layouts, capacity.blocks, capacity.host_blocks, self.device)
-        self.states = Storage(self.state_layouts, capacity.states, capacity.host_states, self.device)
+        where = self.device, self.forms.device.pins_memory
+        self.kv = Storage(self.kv_layouts, capacity.blocks, capacity.host_blocks, *where)
+        self.states = Storage(self.state_layouts, capacity.states, capacity.host_states, *where)
         self._kv_by_layer = list(self.kv.tensors[0])
 
     def run(self, plan: Plan) -> Output:

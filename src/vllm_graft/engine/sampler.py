@@ -102,9 +102,7 @@ class Drawing:
 
     def _draw_again(self, row: _Row) -> Sampled:
         rows = [row._replace(ahead=0)]
-        if -1 in (tokens := self._draw(rows).tolist()):
-            raise FloatingPointError("a rule made the logits NaN")
-        return self._results(rows, tokens)[0]
+        return self._results(rows, self._draw(rows).tolist())[0]
 
     def _draw(self, rows: list[_Row]) -> torch.Tensor:
         """The token is -1 for bad logits."""
@@ -132,7 +130,7 @@ def _ruled(logits: torch.Tensor, rules: list[tuple[int, Sampling]]) -> torch.Ten
             rule.adjust(own[number])
         if rule.guide.constrains:
             rule.guide.constrain(own[number])
-    return own.clamp_(-_LARGEST, _LARGEST).add_(zero_or_nan)
+    return own.nan_to_num_(-_LARGEST).clamp_(-_LARGEST, _LARGEST).add_(zero_or_nan)
 
 
 def _picked(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:

@@ -28,6 +28,7 @@ class Recurrence:
         if len(self._forms) == 1:
             self._forms[0](layer, projected, out)
         else:
-            for form, rows in zip(self._forms, (slice(self._walked), slice(self._walked, None))):
-                form(layer, projected[rows], out[rows])
+            (stepped, chunked), walked = self._forms, self._walked
+            stepped(layer, projected[:walked].clone(), out[:walked])  # it keeps its input, and a view would keep all
+            chunked(layer, projected[walked:], out[walked:])
         return out

@@ -16,7 +16,6 @@ from vllm_graft.kernels.fused import delta_kernels as kernels
 from vllm_graft.kernels.language import CHAIN, cdiv
 from vllm_graft.kernels.upload import Upload
 
-WARM = True
 _CONVOLVED = 32  # tokens that one program convolves
 _PART = 32  # columns of a state that one program carries
 
@@ -70,8 +69,7 @@ class Stepped(_Form):
         layers, (histories, states), read = self.layers, self.caches, self._new_read(projected)
         kernels.step[self.heads[-1] // self.part, layers.heads, self.paths.shape[0]](
             projected, read, histories[layer], states[layer], *self._small_weights(layer), self.paths, self.saves,
-            *self.rows, layers.key_heads, *self.heads, self.part, WARM and self.paths.shape[0] <= 2,
-            num_warps=1, num_stages=1, **CHAIN,
+            *self.rows, layers.key_heads, *self.heads, self.part, num_warps=1, num_stages=1, **CHAIN,
         )  # fmt: skip
         self._finish(read, projected, out)
         self.seen[layer] = projected

@@ -19,7 +19,7 @@ def _row(
     rows: T, history: T, at: T, columns: T, mask: T, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
 ) -> T:  # fmt: skip
     """A path's input at token `at`. Those before its first are in its history."""
-    earlier = wide(history + tl.maximum(at + TAPS - 1, 0) * CHANNELS + columns, mask & (at < 0))
+    earlier = wide(history + (at + TAPS - 1) * CHANNELS + columns, mask & (at < 0))
     return earlier + wide(rows + at * WIDTH + columns, mask & (at >= 0))
 
 
@@ -52,7 +52,7 @@ def _decay_and_beta(
 def step(
     projected: T, read: T, histories: T, states: T, taps: T, bias: T, rates: T, paths: T, saves: T, WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
-    VALUE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, PART: tl.constexpr, WARM: tl.constexpr,
+    VALUE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, PART: tl.constexpr,
 ) -> None:  # fmt: skip
     """Carries PART columns of one head's state through a walk, from the convolution on. One warp needs no barriers."""
     let_next_start()
@@ -64,20 +64,18 @@ def step(
     inside = (keys[:, None] < KEY) & (values[None, :] < VALUE)
     state = wide(own + source * (HEADS * KEY * VALUE), inside)
     of_query, of_value = head // (HEADS // KEY_HEADS) * KEY + keys, 2 * KEY_HEADS * KEY + head * VALUE + values
-    for turn in range(-1 if WARM else 0, (end - first_save).to(tl.int32)):
-        if turn == 0:
-            wait()
-        at, live = tl.maximum(turn, 0), turn >= 0
+    wait()
+    for at in range(0, (end - first_save).to(tl.int32)):
         target = own + tl.load(saves + (first_save + at) * 3 + 1) * (HEADS * KEY * VALUE)
-        q = _convolved(rows, history, taps, turn, True, of_query, keys < KEY, WIDTH, CHANNELS, TAPS)
-        k = _convolved(rows, history, taps, turn, True, of_query + KEY_HEADS * KEY, keys < KEY, WIDTH, CHANNELS, TAPS)
-        v = _convolved(rows, history, taps, turn, True, of_value, values < VALUE, WIDTH, CHANNELS, TAPS)
-        decay, beta = _decay_and_beta(rows + at * WIDTH, bias, rates, head, live, WIDTH, HEADS)
+        q = _convolved(rows, history, taps, at, True, of_query, keys < KEY, WIDTH, CHANNELS, TAPS)
+        k = _convolved(rows, history, taps, at, True, of_query + KEY_HEADS * KEY, keys < KEY, WIDTH, CHANNELS, TAPS)
+        v = _convolved(rows, history, taps, at, True, of_value, values < VALUE, WIDTH, CHANNELS, TAPS)
+        decay, beta = _decay_and_beta(rows + at * WIDTH, bias, rates, head, head >= 0, WIDTH, HEADS)
         q, k = q * (1 / tl.sqrt(tl.sum(q * q, 0) + _UNIT_EPS)), k * (1 / tl.sqrt(tl.sum(k * k, 0) + _UNIT_EPS))
         state *= tl.exp(decay)
         state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
-        tl.store(read + ((first_row + at) * HEADS + head) * VALUES + values, tl.sum(state * q[:, None], 0), live)
-        tl.store(target, state, inside & live)
+        tl.store(read + ((first_row + at) * HEADS + head) * VALUES + values, tl.sum(state * q[:, None], 0))
+        tl.store(target, state, inside)
 
 
 @triton.jit

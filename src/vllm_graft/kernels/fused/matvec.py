@@ -10,8 +10,8 @@ from vllm_graft.kernels.fused.rowwise import normed
 from vllm_graft.kernels.language import CHAIN, T, cdiv, let_next_start, put, silu, wait, wide
 
 Tensor = torch.Tensor
-FUSED = 4096
 MOST_TOKENS = 4  # for more, the arithmetic needs the matrix units
+_MOST_DEPTH = 4096  # of a row that a program reads in one piece
 
 
 @triton.jit
@@ -80,8 +80,8 @@ def _add_norm_and_multiply(
 
 
 def _tile(tokens: int, count: int, size: int, gated: bool) -> tuple[int, int, int]:
-    """Rows, depth and warps."""
-    depth = padded(size) if size <= 4096 else 2048
+    """Rows, depth and warps. On an H100, half or twice of any of them is as fast."""
+    depth = padded(size) if size <= _MOST_DEPTH else 2048
     return max(4, 2048 // depth) // (1 + gated), depth, max(1, depth // 512)
 
 
@@ -107,7 +107,9 @@ def by_pairs(x: Tensor, weights: Tensor, gated: bool, chosen: Tensor) -> Tensor:
 class Residual:
     def __init__(self, start: Tensor, eps: float, _linear: object) -> None:
         self._start, self._sum, self._eps = start, start.new_zeros(start.shape, dtype=torch.float32), eps
-        self._spare = torch.empty_like(self._sum) if start.shape[0] <= MOST_TOKENS and start.shape[1] <= FUSED else None
+        self._spare = (
+            torch.empty_like(self._sum) if start.shape[0] <= MOST_TOKENS and start.shape[1] <= _MOST_DEPTH else None
+        )
 
     def normed(self, addend: Tensor | None) -> Tensor:
         """The first call has no addend, and every later one has."""
