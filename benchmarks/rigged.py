@@ -13,7 +13,7 @@ import torch
 
 from vllm_graft.engine import sampler
 from vllm_graft.engine.drafter import Drafter
-from vllm_graft.engine.runner import Runner
+from vllm_graft.engine.graphs import Graphs
 from vllm_graft.engine.shell import AsyncEngine, Engine
 from vllm_graft.models.interface import GUESS
 from vllm_graft.models.qwen_layers import SparseMlp
@@ -74,9 +74,9 @@ def route(original, mlp, x, scores, step):
     return original(mlp, x, scores, step)
 
 
-@around(Runner, "_graph_for")
+@around(Graphs, "shape_for")
 def no_graph_while_counting(original, *args):
-    return None if orders.get("task") == "routing" else original(*args)
+    return None if orders.get("task") in ("skew", "routing") else original(*args)
 
 
 @around(Engine, "step")

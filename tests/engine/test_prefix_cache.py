@@ -157,5 +157,5 @@ def fail_at_random(runner, rng, monkeypatch):
             return run(plan)
 
     monkeypatch.setattr(runner, "run", unreliable)
-    monkeypatch.setattr(runner, "_graphs", {})  # a graph would not see the NaN
+    monkeypatch.setattr(runner.graphs, "recorded", {})  # a graph would not see the NaN
     return failures

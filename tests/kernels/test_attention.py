@@ -197,14 +197,17 @@ def test_triton_without_causality():
 
 
 @needs_triton
-def test_fixed_launches_do_not_depend_on_the_lengths():
+@pytest.mark.parametrize(
+    "steps", [([(1, 0), (1, 0)], [(1, 900), (1, 5)]), ([(2, 0), (30, 0)], [(16, 900), (16, 0)], [(29, 70), (3, 0)])]
+)
+def test_fixed_launches_do_not_depend_on_the_lengths(steps):
     from vllm_graft.kernels.attention.tiled import Tiled
 
     spec, launches = make_spec(), set()
-    for sizes in ([(1, 0), (1, 0)], [(1, 900), (1, 5)]):
+    for sizes in steps:
         assert tiled_error(spec, sizes, "decode", multiprocessors=8, fixed=True) < 2e-5
         built = problem(spec, sizes).build(Tiled, tile=Tile(16, 64, 4), multiprocessors=8, fixed=True)
-        launches.add((built.jobs.shape, built.merges.shape, built.part_count, built.used_rows))
+        launches.add((built.tiles.shape, built.jobs.shape, built.merges.shape, built.part_count, built.used_rows))
     assert len(launches) == 1
 
 

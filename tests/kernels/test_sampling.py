@@ -48,7 +48,15 @@ def test_a_mixed_batch_draws_from_transformers_distributions(ops, mixed):
 @pytest.mark.skipif("Triton" not in FORMS, reason="Triton is not installed")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "draw", [Draw(1.0, 20, 0.95), Draw(9.0, 3), Draw(0.7, top_p=0.5), Draw(2.0, 900, min_p=0.1), Draw(1.0, min_p=0.2)]
+    "draw",
+    [
+        Draw(1.0, 20, 0.95),
+        Draw(9.0, 3),
+        Draw(0.7, top_p=0.5),
+        Draw(1.0, top_p=0.97),
+        Draw(2.0, 900, min_p=0.1),
+        Draw(1.0, min_p=0.2),
+    ],
 )
 def test_triton_keeps_transformers_tokens_of_a_large_vocabulary(draw, dtype):
     """A seed's noise does not depend on the rules. So a draw is that of a row from which Transformers cut the rest."""

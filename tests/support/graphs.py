@@ -16,8 +16,8 @@ def capture(runner, *limits):
         mock.patch.multiple(torch.cuda, CUDAGraph=mock.Mock, graph=mock.MagicMock(), graph_pool_handle=mock.Mock()),
         mock.patch.object(model, "forward", lambda batch: torch.zeros(len(batch.tokens), len(model.norm))),
     ):
-        runner.capture(*limits)
-    for shape, (graph, batch, logits) in runner._graphs.items():
+        runner.graphs.capture(*limits)
+    for shape, (graph, batch, logits) in runner.graphs.recorded.items():
 
         def replay(shape=shape, batch=batch, logits=logits):
             replayed.add(shape)
@@ -31,7 +31,7 @@ def check():
     sizes = {"max_num_seqs": 3, "num_speculative_tokens": 2, "max_model_len": 128, "max_num_batched_tokens": 64}
     llm, prompts = start(folder := tiny.checkpoint("vision"), **sizes), [tiny.words(n, n) for n in (13, 2, 5)]
     llm.llm_engine._runs_ahead = True
-    replayed = capture(llm.llm_engine.model_executor.driver_worker.runner, 3, 2, 128)
+    replayed = capture(llm.llm_engine.model_executor.driver_worker.runner, 3, 2, 128, 64)
     answers = [prompt + oracle.greedy(folder, prompt, 9, ())[0] for prompt in prompts]
     with drafting(answers):
         assert_like_transformers(llm, folder, [(prompt, ()) for prompt in prompts], count=9)
@@ -41,5 +41,12 @@ def check():
         with guessing(count):
             outputs = generate(llm, prompts[some], max_tokens=9)
         assert [out.prompt_token_ids + list(out.outputs[0].token_ids) for out in outputs] == answers[some]
+    for length in (41, 55):  # in one graph, with different numbers of tiles, chunks and snapshots
+        turns = [*tiny.words(length - 20, length), tiny.TURN, 3, tiny.TURN, *tiny.words(17, 0)]
+        with guessing(1):
+            assert_like_transformers(llm, folder, [(turns, ())], count=3)
+            (again,) = assert_like_transformers(llm, folder, [([*turns[:-16], 9, 9], ())], count=1)
+        assert again.num_cached_tokens == (length - 18) // 16 * 16
+    assert {shape.prompt_rows for shape in replayed} >= {16, 64}
     assert {shape.sequences for shape in replayed} >= {1, 4} and any(shape.guesses for shape in replayed), replayed
     assert_all_free(llm)

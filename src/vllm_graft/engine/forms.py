@@ -72,11 +72,16 @@ class Forms:
         if self.triton:
             from vllm_graft.kernels.attention.tiled import Tiled
 
-            chosen = self._tiles(spec.head_size, spec.dtype.itemsize)
-            groups = _grouped(spans, lambda count: count <= _DECODE_TILES * max(1, chosen.decode.rows // spec.group))
-            options = self.device.multiprocessors, isinstance(upload, FixedUpload)
+            chosen, fixed = self._tiles(spec.head_size, spec.dtype.itemsize), isinstance(upload, FixedUpload)
+            few, mean = (
+                _DECODE_TILES * max(1, chosen.decode.rows // spec.group),
+                sum(s.count for s in spans) / len(spans),
+            )
+            groups = _grouped(spans, lambda count: (mean if fixed else count) <= few)
             return [
-                Tiled(some, spec, upload, chosen.decode if short else chosen.prefill, *options)
+                Tiled(
+                    some, spec, upload, chosen.decode if short else chosen.prefill, self.device.multiprocessors, fixed
+                )
                 for short, some in groups
             ]
         return [

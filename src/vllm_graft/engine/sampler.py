@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from vllm.sequence import Logprob
 
+from vllm_graft.engine.graphs import Outcome, Output
 from vllm_graft.engine.plan import Work
 from vllm_graft.engine.rules import Sampling
-from vllm_graft.engine.runner import Outcome, Output
 from vllm_graft.kernels.sampling import Draw
 from vllm_graft.kernels.upload import download
 

@@ -26,10 +26,10 @@ from vllm_graft.engine.admission import Admission
 from vllm_graft.engine.config import takes_own_engine
 from vllm_graft.engine.drafter import Drafter
 from vllm_graft.engine.executors import first_rank, watch_ranks
+from vllm_graft.engine.graphs import Output
 from vllm_graft.engine.guide import Vocabulary, extras_of, grammar_of
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.request import Choice, FailedOutput, Request
-from vllm_graft.engine.runner import Output
 from vllm_graft.engine.sampler import Drawing, Sampled
 from vllm_graft.engine.scheduler import Scheduler, Step
 from vllm_graft.engine.sequence import Sequence

@@ -18,11 +18,12 @@ from vllm_graft.devices.device import AllReduce, torch_all_reduce
 from vllm_graft.devices.group import meet
 from vllm_graft.engine import memory, rules, sampler
 from vllm_graft.engine.forms import Forms
+from vllm_graft.engine.graphs import PROMPT_ROWS, Output
 from vllm_graft.engine.network import own_address
 from vllm_graft.engine.plan import Plan
 from vllm_graft.engine.prefix_cache import Capacity
 from vllm_graft.engine.ranks import FatalError, Ranks, Shape
-from vllm_graft.engine.runner import Output, Runner
+from vllm_graft.engine.runner import Runner
 from vllm_graft.errors import GraftError
 from vllm_graft.models.loading import load_model
 
@@ -141,7 +142,8 @@ class Worker:
                 "a full step does not fit in memory: lower --max-num-batched-tokens or --max-num-seqs"
             ) from None
         if self.graphs:  # they keep memory of their own
-            working += memory.peak_of(lambda: runner.run(Plan(rehearsal.decodes(rehearsal.sequences))), gpu)
+            largest = rehearsal.decodes(rehearsal.sequences), [rehearsal.work(PROMPT_ROWS[-1], 4096, neighbours=True)]
+            working += memory.peak_of(lambda: [runner.run(Plan(work)) for work in largest], gpu)
         working += rehearsal.sequences * rules.bytes_per_sequence(self.model_config.get_vocab_size())
         runner.allocate(Capacity(block_size, 0))
         gpu.empty_cache()
@@ -157,9 +159,10 @@ class Worker:
     def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
         self.runner.allocate(self.capacity)
         if self.graphs:
-            sequences = min(self.scheduler_config.max_num_seqs, self.capacity.states or self.capacity.blocks)
-            count = self.runner.capture(sequences, self.scheduler_config.most_drafts, self.model_config.max_model_len)
-            logger.info("Captured %d CUDA graphs", count)
+            config = self.scheduler_config
+            sequences = min(config.max_num_seqs, self.capacity.states or self.capacity.blocks)
+            limits = sequences, config.most_drafts, config.max_model_len, config.max_num_batched_tokens
+            logger.info("Captured %d CUDA graphs", self.runner.graphs.capture(*limits))
         set_random_seed(self.model_config.seed)
 
     @devices.inferring

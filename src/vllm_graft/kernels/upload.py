@@ -28,7 +28,10 @@ class Upload:
 
 
 class FixedUpload(Upload):
-    """Gives the n-th upload of every step the same address, as a CUDA graph needs. Nothing moves before `send`."""
+    """Gives the n-th upload of every step the same address, as a CUDA graph needs.
+
+    Only an upload's last array may vary in size. Nothing moves before `send`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -22,7 +22,6 @@ class Carry(NamedTuple):
     previous: torch.Tensor  # for each token, a row of those slots followed by this step's rows
     saved_rows: torch.Tensor
     saved_slots: torch.Tensor
-    openings: list[int]  # the rows that nothing precedes
 
 
 @dataclass

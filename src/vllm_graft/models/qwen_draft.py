@@ -36,8 +36,7 @@ class DraftHead:
         previous = torch.cat([carry.kept.index_select(0, carry.sources), hidden]).index_select(0, carry.previous)
         carry.kept.index_copy_(0, carry.saved_slots, hidden.index_select(0, carry.saved_rows))
         joined = ops.linear(torch.cat([ops.normed(embedded, self.eps), previous], 1), self.join)
-        for row in carry.openings:  # the head was trained with no entry there
-            joined[row].zero_()
+        joined.mul_(step.batch.positions[0, :, None] > 0)  # the head was trained with no entry for the first token
         self.attention.store(ops.linear(ops.normed(joined, self.eps), self.attention.projection), step)
 
     def guess(self, step: Step) -> None:

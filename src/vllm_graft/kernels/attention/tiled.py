@@ -29,7 +29,7 @@ class Tiled:
     def __init__(
         self, spans: Sequence[Span], spec: Spec, upload: Upload, tile: Tile, multiprocessors: int, fixed: bool = False
     ) -> None:
-        """With `fixed`, the launches depend on the number of tiles alone, so that a CUDA graph can replay them."""
+        """With `fixed`, the launches depend only on the numbers of spans and of rows, as a CUDA graph needs."""
         self.spec, self.tile, self.rows = spec, tile, max(tile.rows, padded(spec.group))
         self.slopes = slopes_of(spec, upload.device)
         self.most_parts = 256 if self.rows == 16 else 64
@@ -48,10 +48,13 @@ class Tiled:
 
         wave = max(1, multiprocessors * tile.residents // spec.kv_heads)
         overhead = 2 + self.rows // 32  # loading queries and storing a part, in steps
+        rows = sum(span.count for span in spans)
+        most_tiles = (rows + len(spans) * (per_tile - 1)) // per_tile if fixed else 0
         rough = tuple(map(_rounded, steps) if fixed else steps)
-        jobs, merges, self.part_count = _cut(rough, wave, overhead, self.most_parts, fixed)
-        self.used_rows = min(per_tile, max(span.count for span in spans)) * spec.group
-        self.tiles, self.jobs, self.merges, self.tables = upload([*tiles, (0,) * 7], jobs, merges, table)
+        jobs, merges, self.part_count = _cut(rough, wave, overhead, self.most_parts, most_tiles)
+        self.used_rows = min(per_tile, rows + 1 - len(spans)) * spec.group
+        tiles += [(0,) * 7] * (1 + max(0, most_tiles - len(tiles)))
+        self.tiles, self.jobs, self.merges, self.tables = upload(tiles, jobs, merges, table)
 
     def __call__(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
         spec, tile = self.spec, self.tile
@@ -103,20 +106,23 @@ def _rounded(steps: int) -> int:
 
 @functools.lru_cache(32)
 def _cut(
-    steps: tuple[int, ...], wave: int, overhead: int, most_parts: int, fixed: bool
+    steps: tuple[int, ...], wave: int, overhead: int, most_parts: int, most_tiles: int
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """The jobs, the longest first, the merges, and the number of parts. What only fills up names an empty last tile."""
+    """The jobs, the longest first, the merges, and the number of parts.
+
+    With `most_tiles` these are as many as so many tiles could need. Those that make up the number name an empty tile.
+    """
     lengths = np.array(steps)
-    splits = _splits(lengths, wave, 1 if fixed else _MOST_WAVES, overhead, most_parts)
+    splits = _splits(lengths, wave, 1 if most_tiles else _MOST_WAVES, overhead, most_parts)
     owner, place = numbered(splits)
     is_part = splits[owner] > 1
     part = np.where(is_part, np.cumsum(is_part) - 1, -1)
     jobs = np.stack([owner, place, splits[owner], part], axis=1)[np.argsort(-(lengths / splits)[owner], kind="stable")]
     merges = np.stack([np.arange(len(steps)), part[place == 0], splits], axis=1)[splits > 1]
-    if not fixed:
+    if not most_tiles:
         return jobs, merges, int(is_part.sum())
-    no_jobs = np.tile((len(steps), 0, 1, -1), (len(steps) + wave - len(jobs), 1))
-    no_merges = np.tile((len(steps), 0, 0), (min(len(steps), wave) - len(merges), 1))
+    no_jobs = np.tile((len(steps), 0, 1, -1), (most_tiles + wave - len(jobs), 1))
+    no_merges = np.tile((len(steps), 0, 0), (min(most_tiles, wave) - len(merges), 1))
     return np.vstack([jobs, no_jobs]), np.vstack([merges, no_merges]), wave
 
 

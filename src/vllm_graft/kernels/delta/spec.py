@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 Tensor = torch.Tensor
 Form = Callable[[int, Tensor, Tensor], None]
+FIXED_SNAPSHOTS = 5  # the most, in a step whose launches are fixed for a graph
 UNIT_EPS = 1e-6  # under the root of a query's or a key's length
 
 

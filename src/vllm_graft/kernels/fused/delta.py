@@ -11,10 +11,10 @@ import triton
 
 from vllm_graft.devices.tiles import padded
 from vllm_graft.kernels.delta.chunked import CHUNK, Cuts
-from vllm_graft.kernels.delta.spec import Caches, Layers, Run, Tensor, Walk
+from vllm_graft.kernels.delta.spec import FIXED_SNAPSHOTS, Caches, Layers, Run, Tensor, Walk
 from vllm_graft.kernels.fused import delta_kernels as kernels
 from vllm_graft.kernels.language import CHAIN, cdiv
-from vllm_graft.kernels.upload import Upload
+from vllm_graft.kernels.upload import FixedUpload, Upload
 
 _CONVOLVED = 32  # tokens that one program convolves
 _PART = 32  # columns of a state that one program carries
@@ -89,10 +89,15 @@ class Chunked(_Form):
         cuts, numbers = Cuts(runs, self.chunk), np.arange(len(runs) + 1)
         first_chunks, first_saves = cuts.runs.searchsorted(numbers[:-1]), cuts.saved_runs.searchsorted(numbers)
         first_rows = cuts.first_rows[first_chunks]
-        self.paths, self.saves, self.chunks = upload(
+        chunks = np.stack([cuts.runs, cuts.first_rows - first_rows[cuts.runs], cuts.lengths], 1)
+        if isinstance(upload, FixedUpload):  # empty chunks make up the number
+            chunks = np.pad(
+                chunks, ((0, cuts.tokens // self.chunk + len(runs) + FIXED_SNAPSHOTS - len(chunks)), (0, 0))
+            )
+        self.chunks, self.paths, self.saves = upload(
+            chunks,
             np.stack([first_rows, cuts.slots, first_saves[:-1], first_saves[1:], first_chunks], 1),
             np.stack([cuts.saved_ends - first_rows[cuts.saved_runs], cuts.saved_slots, cuts.saved_chunks + 1], 1),
-            np.stack([cuts.runs, cuts.first_rows - first_rows[cuts.runs], cuts.lengths], 1),
         )
 
     def __call__(self, layer: int, projected: Tensor, out: Tensor) -> None:

@@ -46,14 +46,12 @@ def _route(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _list_pairs(chosen: T, lists: T, counts: T, tokens: T, PICKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """In any order, on which no pair's result depends."""
     follow()
-    expert, count = tl.program_id(0), 0
-    for first in range(0, tokens * PICKS, BLOCK):
-        pairs = first + tl.arange(0, BLOCK)
-        own = (tl.load(chosen + pairs, pairs < tokens * PICKS, -1) == expert).to(tl.int32)
-        tl.store(lists + expert * tokens + count + tl.cumsum(own, 0) - 1, pairs, own > 0)
-        count += tl.sum(own, 0)
-    tl.store(counts + expert, count)
+    pairs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = pairs < tokens * PICKS
+    experts = tl.load(chosen + pairs, inside, 0)
+    tl.store(lists + experts * tokens + tl.atomic_add(counts + experts, 1, inside, sem="relaxed"), pairs, inside)
 
 
 @triton.jit
@@ -142,8 +140,8 @@ def routed_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, d
 def _grouped(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, device: Device) -> Tensor:
     (tokens, picks), (experts, hidden, width), pairs = chosen.shape, down.shape, chosen.numel()
     first, second = expert_tiles(device, pairs / experts, x.itemsize)
-    lists, counts = (x.new_empty(size, dtype=torch.int32) for size in (experts * tokens, experts))
-    _list_pairs[(experts,)](chosen, lists, counts, tokens, picks, first.rows**2 // 2, num_warps=first.warps, **CHAIN)
+    lists, counts = x.new_empty(experts * tokens, dtype=torch.int32), x.new_zeros(experts, dtype=torch.int32)
+    _list_pairs[(cdiv(pairs, 256),)](chosen, lists, counts, tokens, picks, 256, **CHAIN)
 
     def multiply(rows: Tensor, weights: Tensor, count: int, gated: bool, tile: MatmulTile) -> Tensor:
         out = x.new_empty((pairs, count))
