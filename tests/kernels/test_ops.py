@@ -105,9 +105,10 @@ def test_a_row_of_nan_is_routed_somewhere_and_harms_no_other(ops, tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_delta_rule_at_the_models_widths(ops, dtype):
-    taps, time_bias = random(1, 4, 8192, dtype=torch.float32), random(1, 32, dtype=torch.float32)
-    layers = Layers(taps, time_bias, torch.linspace(-6, 2, 32, device=DEVICE)[None], 128, 128, 1e-6)
+@pytest.mark.parametrize(("key", "value"), [(128, 128), (16, 24)])
+def test_the_delta_rule_in_16_bits(ops, dtype, key, value):
+    taps, time_bias = random(1, 4, 32 * (key + value), dtype=torch.float32), random(1, 32, dtype=torch.float32)
+    layers = Layers(taps, time_bias, torch.linspace(-6, 2, 32, device=DEVICE)[None], key, value, 1e-6)
     caches = Caches(*(random(1, 8, *shape, dtype=kind) for shape, kind in layers.cache_shapes(dtype)))
     copies, paths = (
         Caches(*(cache.clone() for cache in caches)),

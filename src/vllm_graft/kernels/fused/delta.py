@@ -17,6 +17,7 @@ from vllm_graft.kernels.language import CHAIN, cdiv
 from vllm_graft.kernels.upload import FixedUpload, Upload
 
 _CONVOLVED = 32  # tokens that one program convolves
+_NARROWEST = 64  # for a head of 32 in 16 bits, the assembler of Triton 3.6 gives Hopper a wrong address
 _PART = 32  # columns of a state that one program carries
 
 
@@ -28,13 +29,8 @@ class _Form:
         self.layers, self.caches = layers, caches
         self.rows = layers.width, layers.channels, layers.conv_width
         self.back = triton.next_power_of_2(layers.conv_width)
-        self.heads = (
-            layers.heads,
-            layers.key_size,
-            layers.value_size,
-            padded(layers.key_size),
-            padded(layers.value_size),
-        )
+        sizes, least = (layers.key_size, layers.value_size), _NARROWEST if caches.histories.itemsize == 2 else 0
+        self.heads = layers.heads, *sizes, *(padded(max(size, least)) for size in sizes)
         self.part = min(_PART, self.heads[-1])
 
     def _small_weights(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
