@@ -18,8 +18,8 @@ from vllm_graft.kernels.fused.experts import routed_experts
 EXPERTS, HIDDEN, WIDTH = 257, 2048, 512
 # For each class: the tokens to time, and the candidates' rows, columns, depths, warps and stages.
 SEARCHES = [
-    ([3, 16], [[16], [16, 32, 64], [128, 256], [2, 4], [4]]),
-    ([256, 1024], [[32, 64], [64, 128], [64, 128], [4], [4]]),
+    ([3, 16], [[16], [16, 32, 64], [128, 256], [4], [3, 4]]),
+    ([256, 1024], [[32, 64], [64, 128], [64, 128], [4], [3, 4]]),
     ([2048, 8192], [[64, 128], [64, 128, 256], [64], [8], [3, 4]]),
 ]
 

@@ -11,7 +11,7 @@ HOPPER = {
     128: Tiles(Tile(128, 128, 8, 5, 1, bulk=True), Tile(16, 64, 4, 5, 2), Tile(128, 128, 8)),
     256: Tiles(Tile(128, 64, 8, 3, 1, bulk=True), Tile(16, 32, 4, 5, 2), Tile(128, 128, 8)),
 }
-# The fastest on an H100; `python -m benchmarks.expert_tiles` searches them.
+# The fastest of about 50 on an H100. `python -m benchmarks.expert_tiles` searches those of another card.
 HOPPER_EXPERTS: ExpertTiles = {
     8: (MatmulTile(16, 32, 256, 4, 3), MatmulTile(16, 64, 128, 4, 3)),
     64: (MatmulTile(64, 64, 64, 4, 3), MatmulTile(64, 128, 64, 4, 3)),
