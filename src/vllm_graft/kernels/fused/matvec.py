@@ -79,7 +79,7 @@ def _add_norm_and_multiply(
         put(unit + own, x * factor[:, :, None], at < SIZE)
 
 
-def _tile(tokens: int, count: int, size: int, gated: bool) -> tuple[int, int, int]:
+def _tile(size: int, gated: bool = False) -> tuple[int, int, int]:
     """Rows, depth and warps. On an H100, half or twice of any of them is as fast."""
     depth = padded(size) if size <= _MOST_DEPTH else 2048
     return max(4, 2048 // depth) // (1 + gated), depth, max(1, depth // 512)
@@ -89,7 +89,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     tokens, (count, size) = x.numel() // x.shape[-1], weight.shape
     if not 0 < tokens <= MOST_TOKENS or bias is not None:
         return F.linear(x, weight, bias)
-    out, (rows, depth, warps) = x.new_empty((*x.shape[:-1], count)), _tile(tokens, count, size, False)
+    out, (rows, depth, warps) = x.new_empty((*x.shape[:-1], count)), _tile(size)
     shape = tokens, count, size, triton.next_power_of_2(tokens), rows, depth, "evict_first"
     _multiply[(cdiv(count, rows),)](x.contiguous(), weight, None, out, 1, False, *shape, num_warps=warps, **CHAIN)
     return out
@@ -98,13 +98,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def by_pairs(x: Tensor, weights: Tensor, gated: bool, chosen: Tensor) -> Tensor:
     """A row for each pair. Only what follows a gated product is ever not gated."""
     pairs, count, size = chosen.numel(), weights.shape[1] // (1 + gated), weights.shape[2]
-    out, (rows, depth, warps) = x.new_empty((pairs, count)), _tile(1, count, size, gated)
+    out, (rows, depth, warps) = x.new_empty((pairs, count)), _tile(size, gated)
     shape = pairs // len(x), gated, 1, count, size, 1, rows, depth, "evict_first" if chosen.shape[0] == 1 else ""
     _multiply[pairs, cdiv(count, rows)](x, weights, chosen, out, *shape, num_warps=warps, **CHAIN)
     return out
 
 
 class Residual:
+    """As `pointwise.Residual`. For a few rows, the sum moves between two buffers, since all programs read it."""
+
     def __init__(self, start: Tensor, eps: float, _linear: object) -> None:
         self._start, self._sum, self._eps = start, start.new_zeros(start.shape, dtype=torch.float32), eps
         self._spare = (
@@ -120,7 +122,7 @@ class Residual:
             return (x := self.normed(addend)), linear(x, weight)
         (tokens, size), count, addend = self._sum.shape, weight.shape[0], self._start if addend is None else addend
         x, out = torch.empty_like(addend), addend.new_empty((tokens, count))
-        rows, depth, warps = _tile(tokens, count, size, False)
+        rows, depth, warps = _tile(size)
         _add_norm_and_multiply[(cdiv(count, rows),)](
             self._sum, addend, weight, self._spare, x, out, self._eps, tokens, count, size,
             triton.next_power_of_2(tokens), rows, depth, num_warps=warps, **CHAIN,
