@@ -45,7 +45,7 @@ class Checkpoint:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
     def release_scratch(self) -> None:
-        """Otherwise later weights land in the holes that reading left, and a quarter of the card can be lost."""
+        """Otherwise later weights land in the holes that reading left, and a fifth of the card can be lost."""
         if self.device.type not in ("cpu", "meta"):
             runtime(self.device).empty_cache()
 
