@@ -1,3 +1,4 @@
+import itertools
 import random
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 from tests.support import tiny
 from tests.support.engine import PICTURES, as_prompt, assert_all_free, generate, own_logprobs, pretend_to_replay, start
 from vllm_graft.engine import prefix_cache
-from vllm_graft.engine.pool import Pool
+from vllm_graft.engine.pool import Pool, Tiers
 
 pytestmark = pytest.mark.floor
 
@@ -83,6 +84,37 @@ def test_a_full_pool_still_hands_out_neighbours():
         runs.append(1 + np.count_nonzero(np.diff(ids) != 1))
     assert np.median(runs) == 1
     assert np.mean(runs) < 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_evicting_for_neighbours_loses_nothing_that_is_recent(seed):
+    """Whatever was used within the last 1,200 places of 1,000 + 600 is still on the device or the host."""
+    tiers, rng, chains = Tiers(1000, 600), random.Random(seed), []
+    for number in range(300):
+        old = chains.pop(rng.randrange(-8, 0)) if number > 8 and rng.random() < 0.4 else []
+        keys = old or [f"{number} {n}".encode() for n in range(rng.choice([10, 30, 150]))]
+        ids = tiers.acquire(list(itertools.takewhile(tiers.__contains__, keys)), len(keys) + 1)
+        tiers.settle(moved=True)
+        for place, key in zip(ids.tolist(), keys):
+            tiers.device.name(place, key)
+        tiers.device.release(ids)
+        chains.append(keys)
+        recent = itertools.islice(itertools.chain.from_iterable(reversed(chains)), 1200)
+        assert all(key in tiers for key in recent)
+
+
+def test_a_snapshot_in_use_stays_on_the_host():
+    tiers = Tiers(2, 3)
+    for number in range(20):
+        (place,) = ids = tiers.take(1)
+        tiers.device.name(int(place), f"{number}".encode())
+        tiers.device.release(ids)
+        tiers.settle(moved=True)
+        if number >= 2:
+            tiers.device.release([tiers.private_copy(b"0")])
+            tiers.settle(moved=True)
+    assert b"0" in tiers.host.index
+    assert b"1" not in tiers
 
 
 @pytest.fixture(scope="module")

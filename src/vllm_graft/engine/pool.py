@@ -1,6 +1,7 @@
 """Bookkeeping for KV blocks and state slots: who holds each, what it contains, and what moves to the host and back."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +10,23 @@ from vllm_graft.engine.plan import Moves
 Ids = np.ndarray | list[int]
 
 
+class Evicted(NamedTuple):
+    key: bytes
+    place: int
+    last_used: int
+
+
 class Pool:
     """Numbered places. One that nobody holds keeps its content, under a key, until the place is needed."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, strictly_by_age: bool = False) -> None:
         self.size = self.available = size
+        self._strictly_by_age = strictly_by_age
         self.index: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         self._holders = np.zeros(size, dtype=np.int32)
         self._last_used = np.zeros(size, dtype=np.int64)  # 0 for a place without a key
-        self._clock = 0
+        self.clock = 0
 
     def idle_among(self, ids: Ids) -> int:
         return int(np.count_nonzero(self._holders[ids] == 0))
@@ -27,31 +35,36 @@ class Pool:
         self.available -= self.idle_among(ids)
         self._holders[ids] += 1
 
-    def release(self, ids: Ids) -> None:
-        """The last of `ids` will be evicted first, since a prefix is of no use without its beginning."""
+    def let_go(self, ids: Ids) -> None:
+        """Undoes `hold`. It does not count as a use."""
         self._holders[ids] -= 1
         self.available += self.idle_among(ids)
-        self._clock += len(ids)
-        self._last_used[ids] = np.where(self._last_used[ids] > 0, self._clock - np.arange(len(ids)), 0)
 
-    def name(self, place: int, key: bytes) -> None:
-        """Records a place's content. It takes the key over from any older copy."""
+    def release(self, ids: Ids) -> None:
+        """After a use. The last of `ids` will be evicted first, since a prefix is worthless without its beginning."""
+        self.let_go(ids)
+        self.clock += len(ids)
+        self._last_used[ids] = np.where(self._last_used[ids] > 0, self.clock - np.arange(len(ids)), 0)
+
+    def name(self, place: int, key: bytes, last_used: int | None = None) -> None:
+        """Records a place's content, by default as just used. It takes the key over from any older copy."""
         self.forget(key)
-        self._clock += 1
-        self.index[key], self._keys[place], self._last_used[place] = place, key, self._clock
+        self.clock += 1
+        self.index[key], self._keys[place], self._last_used[place] = place, key, last_used or self.clock
 
     def forget(self, key: bytes) -> None:
         if (place := self.index.pop(key, None)) is not None:
             del self._keys[place]
             self._last_used[place] = 0
 
-    def take(self, count: int, after: int | None = None) -> tuple[np.ndarray, dict[bytes, int]]:
+    def take(self, count: int, after: int | None = None) -> tuple[np.ndarray, list[Evicted]]:
         """Holds `count` places, neighbours if possible and best right `after` one. Also returns what was evicted."""
         assert count <= self.available
         ids = self._choose(count, after)
-        evicted = {self._keys[place]: place for place in ids[self._last_used[ids] > 0].tolist()}
-        for key in evicted:
-            self.forget(key)
+        named = ids[self._last_used[ids] > 0]
+        evicted = [Evicted(self._keys[n], n, used) for n, used in zip(named.tolist(), self._last_used[named].tolist())]
+        for each in evicted:
+            self.forget(each.key)
         self.hold(ids)
         return ids, evicted
 
@@ -65,8 +78,10 @@ class Pool:
         if len(empty) >= count:
             return self._among_empty(empty, count)
 
-        # Neighbours are worth evicting out of turn, as long as they are, on average, among the older ones.
         by_age = idle[np.argsort(self._last_used[idle], kind="stable")]
+        if self._strictly_by_age:
+            return np.sort(by_age[:count])
+        # Neighbours are worth evicting out of turn, as long as they are, on average, among the older ones.
         turn = np.full(self.size, count * self.size)
         turn[by_age] = np.arange(len(idle)) * (self._last_used[by_age] > 0)
         totals = np.concatenate([[0], turn.cumsum()])
@@ -86,10 +101,14 @@ class Pool:
 
 
 class Tiers:
-    """A pool on the device whose evictions spill to a pool on the host. Moves are collected for the next step."""
+    """A pool on the device whose evictions spill to a pool on the host. Moves are collected for the next step.
+
+    The device evicts some content early, to hand out neighbours. That loses little, since content keeps its age on the
+    host, which drops only the oldest.
+    """
 
     def __init__(self, device_size: int, host_size: int) -> None:
-        self.device, self.host = Pool(device_size), Pool(host_size)
+        self.device, self.host = Pool(device_size), Pool(host_size, strictly_by_age=True)
         self.moves = Moves()
         self._pinned: list[tuple[Pool, Ids]] = []  # read or written by the moves
         self._promised: list[tuple[Pool, bytes]] = []  # named, but true only once the moves are made
@@ -99,14 +118,13 @@ class Tiers:
 
     def take(self, count: int, after: int | None = None) -> np.ndarray:
         ids, evicted = self.device.take(count, after)
-        copied = [self.host.index[key] for key in evicted if key in self.host.index]
-        self._pin(self.host, copied)
-        new = [(key, place) for key, place in evicted.items() if key not in self.host.index][: self.host.available]
-        if new:
+        for key, _, last_used in (each for each in evicted if each.key in self.host.index):
+            self.host.name(self.host.index[key], key, last_used)
+        if new := [each for each in evicted if each.key not in self.host.index][: self.host.available]:
             targets, _ = self.host.take(len(new))
             self._pinned.append((self.host, targets))
-            for (key, source), target in zip(new, targets.tolist()):
-                self._promise(self.host, target, key)
+            for (key, source, last_used), target in zip(new, targets.tolist()):
+                self._promise(self.host, target, key, last_used)
                 self.moves.spills.append((source, target))
         return ids
 
@@ -136,9 +154,11 @@ class Tiers:
             self.moves.resets.append(place := int(self.take(1)[0]))
         elif (source := self.device.index.get(key)) is None:
             self._pin(self.host, [source := self.host.index[key]])
+            self.host.name(source, key, self.device.clock)
             self.moves.loads.append((source, place := int(self.take(1)[0])))
         elif self.device.available > self.device.idle_among([source]):
             self._pin(self.device, [source])
+            self.device.name(source, key)
             self.moves.copies.append((source, place := int(self.take(1)[0])))
         else:  # the only place left is the one that has the content
             place = int(self.take(1)[0])
@@ -150,7 +170,7 @@ class Tiers:
             for pool, key in self._promised:
                 pool.forget(key)
         for pool, ids in self._pinned:
-            pool.release(ids)
+            pool.let_go(ids)
         self.moves, self._pinned, self._promised = Moves(clears=[] if moved else self.moves.clears), [], []
 
     def _pin(self, pool: Pool, ids: list[int]) -> None:
@@ -158,6 +178,6 @@ class Tiers:
             pool.hold(ids)
             self._pinned.append((pool, ids))
 
-    def _promise(self, pool: Pool, place: int, key: bytes) -> None:
-        pool.name(place, key)
+    def _promise(self, pool: Pool, place: int, key: bytes, last_used: int | None = None) -> None:
+        pool.name(place, key, last_used)
         self._promised.append((pool, key))
