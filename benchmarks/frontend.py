@@ -98,10 +98,8 @@ def parse_ms(tokens):
 
 def grammar_ms():
     """With a vocabulary of Qwen's size, made by joining SmolLM2's tokens in pairs."""
-    stored, rng = (
-        json.loads(AutoTokenizer.from_pretrained(SMOLLM).backend_tokenizer.to_str())["model"],
-        random.Random(0),
-    )
+    stored = json.loads(AutoTokenizer.from_pretrained(SMOLLM).backend_tokenizer.to_str())["model"]
+    rng = random.Random(0)
     words = [word for word in stored["vocab"] if word.isalpha()]
     merges = [tuple(pair) for pair in stored["merges"]] + [tuple(rng.choices(words, k=2)) for _ in range(199_000)]
     tokenizer = tiny.tokenizer(merges)

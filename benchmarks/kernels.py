@@ -82,10 +82,8 @@ def delta_rule():
     caches = Caches(*(random(1, 16, *shape, dtype=kind) for shape, kind in layers.cache_shapes(torch.bfloat16)))
     for sequences, tokens in [(1, 1), (16, 1), (1, 256), (1, 8192)]:
         paths = ([Walk(n, [n]) for n in range(sequences)], []) if tokens == 1 else ([], [Run(tokens, 0)])
-        form, projected = (
-            OPS.recurrence(*paths, layers, caches, Upload(DEVICE)),
-            random(sequences * tokens, layers.width),
-        )
+        form = OPS.recurrence(*paths, layers, caches, Upload(DEVICE))
+        projected = random(sequences * tokens, layers.width)
         q, k, v = (random(sequences, tokens, heads, 128) for heads in (16, 16, 32))
         gates = {"g": -random(sequences, tokens, 32).float().abs(), "beta": random(sequences, tokens, 32).sigmoid()}
         options = {"initial_state": caches.states[0, :sequences], "output_final_state": True, **gates}

@@ -29,6 +29,8 @@ def main():
                 client.wait(_SAMPLE_S)
             except subprocess.TimeoutExpired:
                 continue
+            except KeyboardInterrupt:  # the client got it too, and keeps what it has measured
+                client.wait()
         run = json.loads(Path(folder, "run.json").read_text())
         found = {"cache": server.cache, "retried steps": server.log.count("A step failed (")}
     save(args.output, found | {name: run[name] for name in ("workload", "summary")} | {f"every {_SAMPLE_S} s": memory})

@@ -1,5 +1,6 @@
 """A new user's mistakes each get one message that says what to do, and no traceback."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
+from tests.support.engine import start
 from tests.support.server import serve
 from tests.support.trees import NO_NETWORK, environment, original_tree, python
+from vllm_graft.errors import GraftError
 
 COMMAND = [sys.executable, "-m", "vllm_graft"]
 slow = pytest.mark.slow
@@ -54,11 +57,37 @@ def test_an_incomplete_folder(tmp_path, lacking, advice):
         ("generation_config", '{"temperature": 0.6,}', "generation_config.json is not valid JSON"),
         pytest.param("generation_config", '{"temperature": "warm"}', "has a bad temperature", marks=slow),
         pytest.param("tokenizer_config", "", "tokenizer_config.json is not valid JSON", marks=slow),
+        pytest.param("tokenizer_config", '{"model_max_length": "long"}', "check their values", marks=slow),
+        pytest.param("config", "[]", "must hold a JSON object", marks=slow),
     ],
 )
 def test_a_broken_file_of_settings(tmp_path, name, text, advice):
     Path(tiny.altered("dense", tmp_path), f"{name}.json").write_text(text)
     assert advice in message("serve", str(tmp_path))
+
+
+@pytest.mark.floor
+@pytest.mark.parametrize(
+    ("name", "file", "change", "advice"),
+    [
+        ("vision", "config", lambda stored: stored["text_config"].update(head_dim="wide"), "head_dim"),
+        ("vision", "config", lambda stored: stored["text_config"].pop("hidden_size"), "hidden_size"),
+        ("vision", "config", lambda stored: stored["text_config"].update(layer_types=["sliding"]), "layer_types"),
+        ("vision", "config", lambda stored: stored.update(text_config="none"), "check their values"),
+        ("vision", "preprocessor_config", lambda stored: stored.update(image_mean=[0.5]), "image_mean"),
+        ("llama", "config", lambda stored: stored.update(hidden_size=[64]), "check their values"),
+    ],
+)
+def test_a_value_of_the_wrong_type(tmp_path, name, file, change, advice):
+    path = Path(tiny.altered(name, tmp_path), f"{file}.json")
+    change(stored := json.loads(path.read_text()))
+    path.write_text(json.dumps(stored))
+    with pytest.raises(GraftError, match=advice):
+        start(str(tmp_path))
+
+
+def test_a_file_of_flags():
+    assert "on the command line" in message("serve", "--config", "flags.yaml")
 
 
 @slow

@@ -35,9 +35,8 @@ def main(argv: list[str] | None = None) -> int:
             print(patched_tree(args.sdist).parent)
             return 0
         if args.command == "submit":
-            print(
-                f"{args.folder}: {submit(args.folder, args.force) / 1e6:.1f} MB. Commit it as the root of a repository."
-            )
+            megabytes = submit(args.folder, args.force) / 1e6
+            print(f"{args.folder}: {megabytes:.1f} MB. Commit it as the root of a repository.")
             return 0
         if args.command == "doctor":
             from vllm_graft.doctor.report import doctor  # imports torch
@@ -117,6 +116,8 @@ def _default_tree() -> Path | None:
 
 
 def _serve(flags: list[str], sdist: Path | None) -> None:
+    if any(flag.partition("=")[0] == "--config" for flag in flags):
+        raise GraftError("the server reads no --config file; give its flags on the command line")
     environment = dict(os.environ)
     installed = _installed_tree()
     if installed and patching.is_recorded(installed):

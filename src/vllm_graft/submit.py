@@ -75,17 +75,7 @@ def _sources() -> dict[str, bytes]:
 
 def _wheels() -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            "--no-deps",
-            "--require-hashes",
-            *_PLATFORM,
-            "--dest",
-            folder,
-        ]
+        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--require-hashes", *_PLATFORM, "-d", folder]
         result = subprocess.run([*command, "--requirement", DATA / "deploy/wheels.txt"], capture_output=True, text=True)
         if result.returncode:
             raise GraftError(f"pip could not download the wheels: {result.stderr.strip()[-500:]}")

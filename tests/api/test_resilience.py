@@ -183,10 +183,8 @@ def requests_of_any_kind(draw):
     if chat := draw(st.booleans()):
         body, fields = {"messages": draw(mostly(st.lists(MESSAGE, min_size=1, max_size=3)))}, SAMPLING | CHAT
     else:
-        body, fields = (
-            {"prompt": draw(mostly(WORDS | IDS | st.lists(WORDS | IDS, max_size=3)))},
-            SAMPLING | {"logprobs": st.integers(0, 3)},
-        )
+        body = {"prompt": draw(mostly(WORDS | IDS | st.lists(WORDS | IDS, max_size=3)))}
+        fields = SAMPLING | {"logprobs": st.integers(0, 3)}
     names = draw(st.lists(st.sampled_from(sorted(fields)), max_size=6))
     body |= {"max_tokens": draw(mostly(st.integers(2, 9)))} | {name: draw(mostly(fields[name])) for name in names}
     return draw(

@@ -21,10 +21,8 @@ def test_the_platforms_command_is_the_reference_command_with_four_changes():
     from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils import FlexibleArgumentParser
 
-    stored, parser = (
-        yaml.safe_load((ROOT / "deploy/computility-run.yaml").read_bytes()),
-        make_arg_parser(FlexibleArgumentParser()),
-    )
+    stored = yaml.safe_load((ROOT / "deploy/computility-run.yaml").read_bytes())
+    parser = make_arg_parser(FlexibleArgumentParser())
     assert (set(stored), stored["concurrency"]) == ({"concurrency", "command", "env"}, 1)
     assert stored["command"][:3] == ["python3", "-m", "vllm.entrypoints.openai.api_server"]
     validate_parsed_serve_args(ours := parser.parse_args(stored["command"][3:]))

@@ -13,6 +13,7 @@ from vllm_graft.kernels.attention.partitioned import Partitioned
 from vllm_graft.kernels.attention.pregathered import Pregathered
 from vllm_graft.kernels.attention.problem import Problem, make_spec
 from vllm_graft.kernels.attention.reference import Reference
+from vllm_graft.kernels.upload import Upload
 
 pytestmark = pytest.mark.floor
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -200,21 +201,24 @@ def test_triton_without_causality():
 @pytest.mark.parametrize(
     "steps", [([(1, 0), (1, 0)], [(1, 900), (1, 5)]), ([(2, 0), (30, 0)], [(16, 900), (16, 0)], [(29, 70), (3, 0)])]
 )
-def test_fixed_launches_do_not_depend_on_the_lengths(steps):
+def test_fixed_launches_do_not_depend_on_the_lengths(steps, monkeypatch):
     from vllm_graft.kernels.attention.tiled import Tiled
 
+    monkeypatch.setattr(Upload, "fixed", True)
     spec, launches = make_spec(), set()
     for sizes in steps:
-        assert tiled_error(spec, sizes, "decode", multiprocessors=8, fixed=True) < 2e-5
-        built = problem(spec, sizes).build(Tiled, tile=Tile(16, 64, 4), multiprocessors=8, fixed=True)
+        assert tiled_error(spec, sizes, "decode", multiprocessors=8) < 2e-5
+        built = problem(spec, sizes).build(Tiled, tile=Tile(16, 64, 4), multiprocessors=8)
         launches.add((built.tiles.shape, built.jobs.shape, built.merges.shape, built.part_count, built.used_rows))
     assert len(launches) == 1
 
 
 @needs_triton
-def test_a_fixed_launch_does_not_count_on_neighbouring_blocks():
+def test_a_fixed_launch_does_not_count_on_neighbouring_blocks(monkeypatch):
     from vllm_graft.kernels.attention.tiled import Tiled
 
     case = problem(make_spec(dtype=torch.float16), [(8, 0)], shuffled=False)
     options = {"tile": Tile(128, 64, 8, 3, bulk=True), "multiprocessors": 1}
-    assert [case.build(Tiled, **options, fixed=fixed).bulk for fixed in (False, True)] == [True, False]
+    assert case.build(Tiled, **options).bulk
+    monkeypatch.setattr(Upload, "fixed", True)
+    assert not case.build(Tiled, **options).bulk

@@ -110,10 +110,8 @@ def test_the_delta_rule_in_16_bits(ops, dtype, key, value):
     taps, time_bias = random(1, 4, 32 * (key + value), dtype=torch.float32), random(1, 32, dtype=torch.float32)
     layers = Layers(taps, time_bias, torch.linspace(-6, 2, 32, device=DEVICE)[None], key, value, 1e-6)
     caches = Caches(*(random(1, 8, *shape, dtype=kind) for shape, kind in layers.cache_shapes(dtype)))
-    copies, paths = (
-        Caches(*(cache.clone() for cache in caches)),
-        ([Walk(0, [1, 0])], [Run(300, 2, [(80, 3)]), Run(5, 4)]),
-    )
+    copies = Caches(*(cache.clone() for cache in caches))
+    paths = ([Walk(0, [1, 0])], [Run(300, 2, [(80, 3)]), Run(5, 4)])
     projected = random(307, layers.width, dtype=dtype)
     found = ops.recurrence(*paths, layers, caches, Upload(DEVICE))(0, projected)
     assert_close(found, reference(*paths, layers, copies, 0, projected))

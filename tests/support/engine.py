@@ -22,8 +22,8 @@ def start(folder, state_slots="", runs_ahead=False, **options):
     defaults = {"dtype": "float32", "max_model_len": 1024, "max_num_seqs": 8, "num_gpu_blocks_override": 256}
     with mock.patch.dict(os.environ, VLLM_GRAFT_STATE_SLOTS=str(state_slots)):
         llm = LLM(folder, **defaults | {"swap_space": 0.05} | options)
-    if runs_ahead and not llm.llm_engine._runs_ahead:
-        llm.llm_engine._runs_ahead = True
+    if runs_ahead and not llm.llm_engine.stepper.runs_ahead:
+        llm.llm_engine.stepper.runs_ahead = True
         pretend_to_replay(llm.llm_engine.model_executor.driver_worker.runner)
     return llm
 

@@ -30,7 +30,7 @@ def capture(runner, *limits):
 def check():
     sizes = {"max_num_seqs": 3, "num_speculative_tokens": 2, "max_model_len": 128, "max_num_batched_tokens": 64}
     llm, prompts = start(folder := tiny.checkpoint("vision"), **sizes), [tiny.words(n, n) for n in (13, 2, 5)]
-    llm.llm_engine._runs_ahead = True
+    llm.llm_engine.stepper.runs_ahead = True
     replayed = capture(llm.llm_engine.model_executor.driver_worker.runner, 3, 2, 128, 64)
     answers = [prompt + oracle.greedy(folder, prompt, 9, ())[0] for prompt in prompts]
     with drafting(answers):

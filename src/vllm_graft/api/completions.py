@@ -65,10 +65,8 @@ def _logprobs(service: Service, scored: list[tuple[int, Any]], offset: int) -> t
             row: list[Any] = [text := service.tokenizer.decode([token]), None, None]
         else:
             likeliest = dict(replies.token_and_logprob(service, *pair) for pair in entries.items())
-            row, text = (
-                [*replies.token_and_logprob(service, token, entries[token]), likeliest],
-                entries[token].decoded_token,
-            )
+            row = [*replies.token_and_logprob(service, token, entries[token]), likeliest]
+            text = entries[token].decoded_token
         for column, value in zip(columns.values(), [*row, offset]):
             column.append(value)
         offset += len(text or "")

@@ -32,10 +32,8 @@ class Endpoint:
             return await error.response(scope, receive, send)
         if body is None:
             return None
-        answering, leaving = (
-            asyncio.ensure_future(self._answer(body, scope, receive, send)),
-            asyncio.ensure_future(receive()),
-        )
+        answering = asyncio.ensure_future(self._answer(body, scope, receive, send))
+        leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:

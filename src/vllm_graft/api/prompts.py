@@ -48,12 +48,9 @@ class Prompts:
             {"type": "function", "function": tool.function.model_dump(exclude_none=True, exclude={"strict"})}
             for tool in request.tools
         ]
-        switch = (
-            {}
-            if request.wants_thinking is None
-            else dict.fromkeys(["enable_thinking", "thinking"], request.wants_thinking)
-        )
-        variables = {"reasoning_effort": request.reasoning_effort} | request.chat_template_kwargs | switch
+        variables = {"reasoning_effort": request.reasoning_effort} | request.chat_template_kwargs
+        if request.wants_thinking is not None:
+            variables |= dict.fromkeys(["enable_thinking", "thinking"], request.wants_thinking)
         used = set(re.findall(r"\w+", template or "")) - self._arguments
         text = self._render(
             messages,
@@ -114,16 +111,14 @@ class Prompts:
             (n for n, each in enumerate(messages) if each["role"] != "system" or not isinstance(each["content"], str)),
             len(messages),
         )
-        system = (
-            [{"role": "system", "content": "\n\n".join(each["content"] for each in messages[:count])}] if count else []
-        )
+        system = {"role": "system", "content": "\n\n".join(each["content"] for each in messages[:count])}
         rest = messages[count:]
         for message in rest:
             if message["role"] == "system" and not (self._takes_late_system and isinstance(message["content"], str)):
                 message["role"] = "user"
         if not any(message["role"] == "user" for message in rest):  # a compacted history may have lost its question
             rest.insert(0, {"role": "user", "content": ""})
-        return system + rest
+        return [system, *rest] if count else rest
 
 
 class Pictures:

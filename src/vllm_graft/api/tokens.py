@@ -1,6 +1,5 @@
 """Tokenizes prompts. A conversation's earlier turns come from a cache, so the work follows the new text."""
 
-import contextlib
 import hashlib
 import itertools
 import re
@@ -9,9 +8,8 @@ from array import array
 from collections import OrderedDict
 from typing import Any
 
-import numpy as np
-
 from vllm_graft.api.errors import ApiError
+from vllm_graft.engine.admission import checked_prompt
 
 # Text is tokenized in separate pieces on either side of this. No request can hold it: it is half a character.
 SEAM = "\ud800"
@@ -64,10 +62,7 @@ class Tokens:
         """`room` is how many tokens must still fit behind the prompt. An array reaches the engine sooner."""
         if len(tokens) + room > self.context:
             raise self._too_long(f"{len(tokens)} tokens")
-        with contextlib.suppress(OverflowError):
-            if tokens and np.asarray(packed := array("I", tokens)).max() < self.width:
-                return packed
-        raise ValueError(f"a prompt needs at least one token, and token ids go from 0 to {self.width - 1}")
+        return checked_prompt(tokens, self.width)
 
     def _check_characters(self, text: str) -> None:
         if len(text) > _MOST_CHARACTERS_A_TOKEN * self.context:

@@ -26,11 +26,9 @@ async def embeddings(service: Service, request: EmbeddingRequest) -> Body:
     async with aclosing(outputs):
         async for number, output in outputs:
             vector = output.outputs.embedding
-            vectors[number] = (
-                vector
-                if request.encoding_format == "float"
-                else base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
-            )
+            if request.encoding_format == "base64":
+                vector = base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+            vectors[number] = vector
     data = [{"object": "embedding", "index": number, "embedding": vectors[number]} for number in sorted(vectors)]
     return header | {"data": data, "usage": dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, tokens)))}
 

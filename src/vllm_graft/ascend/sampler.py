@@ -71,7 +71,7 @@ class AscendSampler:
 
 def score(logits: Tensor, tokens: Tensor, count: int) -> LogprobsTensors:
     """For each row, its token's logprob and those of its `count` likeliest. Ranks start at 1, as the API has them."""
-    ids = (
-        torch.cat([tokens[:, None], logits.topk(min(count, logits.shape[1])).indices], 1) if count else tokens[:, None]
-    )
+    ids = tokens[:, None]
+    if count:
+        ids = torch.cat([ids, logits.topk(min(count, logits.shape[1])).indices], 1)
     return LogprobsTensors(ids, forms.token_logprobs(logits, ids), forms.count_likelier(logits, tokens) + 1)

@@ -56,12 +56,9 @@ def judge(device: Device, trial: Path = _TRIAL, time_limit: float = TIME_LIMIT_S
     with suppress(OSError, ValueError, TypeError):
         return Verdict(**json.loads(stored.read_bytes()))
 
-    failure = run_python([str(trial), device.torch_type], time_limit).failure
-    result = (
-        Verdict(False, f"its trial kernel {failure} (delete {stored} to try again)")
-        if failure
-        else Verdict(True, "its trial passed")
-    )
+    result = Verdict(True, "its trial passed")
+    if failure := run_python([str(trial), device.torch_type], time_limit).failure:
+        result = Verdict(False, f"its trial kernel {failure} (delete {stored} to try again)")
     with suppress(OSError):  # with a read-only home, the trial runs at each start
         stored.parent.mkdir(parents=True, exist_ok=True)
         stored.write_text(json.dumps(asdict(result)))

@@ -59,10 +59,8 @@ def _ops(triton: bool) -> ops.Ops:
 def gated_delta(tokens: int, triton: bool = False) -> Result:
     small = torch.randn(1, 4, 2048), torch.randn(1, 8), torch.randn(1, 8)
     caches = torch.randn(1, 1, 3, 2048).to(DTYPE), torch.randn(1, 1, 8, 128, 128)
-    projected, paths = (
-        torch.randn(tokens, 3088).to(DTYPE),
-        ([Walk(0, [0])], []) if tokens == 1 else ([], [Run(tokens, 0)]),
-    )
+    projected = torch.randn(tokens, 3088).to(DTYPE)
+    paths = ([Walk(0, [0])], []) if tokens == 1 else ([], [Run(tokens, 0)])
 
     def on(device: torch.device | str) -> tuple[Layers, Caches]:
         taps, time_bias, log_rate = (each.to(device) for each in small)
@@ -126,10 +124,8 @@ def _one_rank(rank: int, rendezvous: str, results: Any) -> None:
     if DEVICE.type != "cpu":
         devices.runtime(DEVICE).set_device(rank)
     meet(rendezvous, rank, ranks(), KIND.collectives)
-    reduce, parts = (
-        KIND.all_reduce(dist.new_group()),
-        torch.randn(ranks(), 2048, generator=torch.Generator().manual_seed(0)),
-    )
+    reduce = KIND.all_reduce(dist.new_group())
+    parts = torch.randn(ranks(), 2048, generator=torch.Generator().manual_seed(0))
     reduce(total := parts[rank].to(DEVICE, DTYPE, copy=True))
     result = ops.relative_error(total, parts.sum(0)), wall_ms(functools.partial(reduce, torch.zeros_like(total)), 50)
     if rank == 0:

@@ -16,17 +16,7 @@ from vllm_graft.errors import GraftError
 from vllm_graft.kernels.ops import TOLERANCE
 from vllm_graft.patching import tree as patching
 
-_PACKAGES = [
-    "vllm-graft",
-    "torch",
-    "triton",
-    "transformers",
-    "tokenizers",
-    "numpy",
-    "llguidance",
-    "fastapi",
-    "ixformer",
-]
+_PACKAGES = "vllm-graft torch triton transformers tokenizers numpy llguidance fastapi ixformer"
 
 
 def doctor(tree: Path | None, risky: bool, as_json: bool, time_limit: float) -> int:
@@ -55,7 +45,7 @@ def doctor(tree: Path | None, risky: bool, as_json: bool, time_limit: float) -> 
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in _PACKAGES:
+    for name in _PACKAGES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions

@@ -24,12 +24,8 @@ class Admission:
 
     def sequences(self, inputs: dict[str, Any], params: Any, order: tuple[float, ...]) -> list[Sequence]:
         check_params(params, self.config)
-        ids, limit = (
-            _checked_ids("the prompt", inputs["prompt_token_ids"] or (), self.config),
-            self.config.max_model_len,
-        )
-        if not (tokens := ids.tolist()):
-            raise ValueError("the prompt is empty")
+        ids = checked_prompt(inputs["prompt_token_ids"] or (), self.config.get_vocab_size())
+        tokens, limit = ids.tolist(), self.config.max_model_len
 
         media = dict(inputs.get("multi_modal_data") or {})
         images: list[Image] = []
@@ -41,7 +37,7 @@ class Admission:
             raise ValueError(f"the prompt has {len(tokens)} tokens; this model's maximum context length is {limit}")
 
         # Later prompts share the system turn, and all before the last turn, whose thinking a template may drop.
-        turns = np.flatnonzero((np.array(tokens) if images else ids) == self.turn_mark).tolist()
+        turns = np.flatnonzero(np.asarray(tokens if images else ids) == self.turn_mark).tolist()
         most_length = min(limit, len(tokens) + (params.max_tokens or limit))
         points, salt = turns[1:2] + turns[-1:], extras_of(params).salt.encode()
         return [Sequence(list(tokens), most_length, (*order, n), images, points, salt=salt) for n in range(params.n)]
@@ -58,19 +54,24 @@ def check_params(params: Any, model_config: Any) -> None:
         raise ValueError("temperature must be finite")
     if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
         raise ValueError("logit_bias must hold numbers")
-    _checked_ids("logit_bias", list(params.logit_bias or ()), model_config)
+    _checked_ids("logit_bias", list(params.logit_bias or ()), model_config.get_vocab_size())
     if params.allowed_token_ids is not None:
-        _checked_ids("allowed_token_ids", params.allowed_token_ids, model_config)
+        _checked_ids("allowed_token_ids", params.allowed_token_ids, model_config.get_vocab_size())
         if not set(params.allowed_token_ids) - (params.all_stop_token_ids if params.min_tokens else set()):
             raise ValueError("allowed_token_ids is empty, or leaves no token to choose")
     if extras_of(params).grammar and (params.allowed_token_ids or params.min_tokens or params.ignore_eos):
         raise ValueError("an output format cannot be combined with allowed_token_ids, min_tokens or ignore_eos")
 
 
-def _checked_ids(where: str, ids: Iterable[int], model_config: Any) -> np.ndarray:
-    size = model_config.get_vocab_size()
+def checked_prompt(tokens: Iterable[int], vocab_size: int) -> "array[int]":
+    if not (packed := _checked_ids("the prompt", tokens, vocab_size)):
+        raise ValueError("the prompt is empty; it needs at least one token")
+    return packed
+
+
+def _checked_ids(where: str, ids: Iterable[int], vocab_size: int) -> "array[int]":
     with contextlib.suppress(TypeError, OverflowError):  # quickly, for a long prompt; the search names the culprit
-        if (checked := np.asarray(array("I", ids))).max(initial=0) < size:
-            return checked
-    token = next(token for token in ids if not (hasattr(token, "__index__") and 0 <= token < size))
-    raise ValueError(f"{where} has the token id {token!r}, out of this model's range of 0 to {size - 1}")
+        if np.asarray(packed := array("I", ids)).max(initial=0) < vocab_size:
+            return packed
+    token = next(token for token in ids if not (hasattr(token, "__index__") and 0 <= token < vocab_size))
+    raise ValueError(f"{where} has the token id {token!r}, out of this model's range of 0 to {vocab_size - 1}")

@@ -21,7 +21,7 @@ from vllm_graft.kernels.attention.problem import Problem
 from vllm_graft.kernels.attention.reference import Reference
 from vllm_graft.kernels.attention.spec import Form, Span, Spec
 from vllm_graft.kernels.ops import Ops, checked
-from vllm_graft.kernels.upload import FixedUpload, Upload
+from vllm_graft.kernels.upload import Upload
 
 _DECODE_TILES = 2  # for a few drafts; the second finds its keys in the L2 cache
 
@@ -70,25 +70,23 @@ class Forms:
     def __call__(self, spans: Sequence[Span], spec: Spec, upload: Upload) -> list[Form]:
         """One form for the long spans, and one for the short, or in torch one for each short length."""
         if self.triton:
-            from vllm_graft.kernels.attention.tiled import Tiled
-
-            chosen, fixed = self._tiles(spec.head_size, spec.dtype.itemsize), isinstance(upload, FixedUpload)
-            few, mean = (
-                _DECODE_TILES * max(1, chosen.decode.rows // spec.group),
-                sum(s.count for s in spans) / len(spans),
-            )
-            groups = _grouped(spans, lambda count: (mean if fixed else count) <= few)
-            return [
-                Tiled(
-                    some, spec, upload, chosen.decode if short else chosen.prefill, self.device.multiprocessors, fixed
-                )
-                for short, some in groups
-            ]
+            return self._tiled(spans, spec, upload)
         return [
             self._decode(some, spec, upload, self.device.one_pass_keys)
             if short and self._decode
             else self._prefill(some, replace(spec, wide=self.wide), upload)
             for short, some in _grouped(spans, lambda count: count if count <= 1 + MOST_DRAFTS else 0)
+        ]
+
+    def _tiled(self, spans: Sequence[Span], spec: Spec, upload: Upload) -> list[Form]:
+        from vllm_graft.kernels.attention.tiled import Tiled
+
+        chosen = self._tiles(spec.head_size, spec.dtype.itemsize)
+        few = _DECODE_TILES * max(1, chosen.decode.rows // spec.group)
+        mean = sum(span.count for span in spans) / len(spans)
+        return [
+            Tiled(some, spec, upload, chosen.decode if short else chosen.prefill, self.device.multiprocessors)
+            for short, some in _grouped(spans, lambda count: (mean if upload.fixed else count) <= few)
         ]
 
 

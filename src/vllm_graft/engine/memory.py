@@ -43,10 +43,8 @@ class Rehearsal:
 
     def drafting(self, sequences: int, drafts: int, length: int) -> Plan:
         work = self.work(1, max(1, length - drafts), logits=1 + drafts, drafts=drafts, spares=[1] * drafts)
-        work.tokens, work.blocks = (
-            work.tokens + [self.draft] * drafts,
-            np.resize(work.blocks, len(work.blocks) + drafts),
-        )
+        work.tokens += [self.draft] * drafts
+        work.blocks = np.resize(work.blocks, len(work.blocks) + drafts)
         return Plan([work] * sequences)
 
     def each_kernel(self) -> list[Plan]:

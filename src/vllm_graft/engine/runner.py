@@ -11,7 +11,7 @@ from vllm_graft.engine.storage import Layout, Storage
 from vllm_graft.kernels.attention.paged import PagedAttention
 from vllm_graft.kernels.attention.spec import Span
 from vllm_graft.kernels.delta.spec import FIXED_SNAPSHOTS, Caches, Run, Walk
-from vllm_graft.kernels.upload import FixedUpload, Upload
+from vllm_graft.kernels.upload import Upload
 from vllm_graft.models.images import rotary_positions
 from vllm_graft.models.interface import Batch, Carry, Model
 
@@ -95,7 +95,7 @@ class Runner:
             previous[span.row] = number
             inner = enumerate(item.spares, item.position + 1) if item.decodes else item.snapshots
             saves += [(span.row + at - item.position - 1, slot) for at, slot in [*inner, (span.length, item.state)]]
-        if isinstance(upload, FixedUpload) and not work[0].decodes:
+        if upload.fixed and not work[0].decodes:
             saves += [(0, self.states.scratch)] * (FIXED_SNAPSHOTS - len(work[0].snapshots))
         return Carry._make(
             [self.states.tensors[2], *upload([item.first_state for item in work], previous, *zip(*saves))]

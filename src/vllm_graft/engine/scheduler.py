@@ -102,7 +102,7 @@ class Scheduler:
 
     def succeeded(self, step: Step) -> None:
         self.settle(step.plan, True)
-        for sequence, work in self._still_running(step):
+        for sequence, work in self._release_ended(step):
             self.cache.commit(sequence, work)
             if work.drafts and sequence.drafter:
                 sequence.drafter.learn(work.tokens[1:], accepted := max(0, sequence.computed - work.position - 1))
@@ -117,7 +117,7 @@ class Scheduler:
         """Queues a failed step's sequences to run again, alone and in smaller chunks. Returns those given up on."""
         self.settle(step.plan, False)
         hopeless = []
-        for sequence, work in self._still_running(step):
+        for sequence, work in self._release_ended(step):
             self.running.remove(sequence)
             self.cache.discard(sequence, work)
             if len(step.sequences) == 1 and len(work.tokens) > _SMALLEST_RETRY:
@@ -129,12 +129,15 @@ class Scheduler:
             self.add(sequence)
         return hopeless
 
-    def _still_running(self, step: Step) -> list[tuple[Sequence, Work]]:
-        """A sequence can end while a step of it is under way."""
+    def _release_ended(self, step: Step) -> list[tuple[Sequence, Work]]:
+        """A sequence can end while a step of it is under way. Frees what that step held for it; returns the others."""
+        running = []
         for sequence, work in zip(step.sequences, step.plan.work):
-            if not len(sequence.blocks):
+            if len(sequence.blocks):
+                running.append((sequence, work))
+            else:
                 self.cache.states.device.release(work.spares)
-        return [(sequence, work) for sequence, work in zip(step.sequences, step.plan.work) if len(sequence.blocks)]
+        return running
 
     def settle(self, plan: Plan, moved: bool) -> None:
         """Notes whether a plan's moves have been made, unless that has been done."""

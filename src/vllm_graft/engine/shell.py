@@ -5,12 +5,11 @@ import contextlib
 import copy
 import gc
 import itertools
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.config import DecodingConfig
 from vllm.engine.async_llm_engine import _AsyncLLMEngine
@@ -21,33 +20,21 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 
-from vllm_graft import devices
 from vllm_graft.engine.admission import Admission
 from vllm_graft.engine.config import takes_own_engine
 from vllm_graft.engine.drafter import Drafter
 from vllm_graft.engine.executors import first_rank, watch_ranks
-from vllm_graft.engine.graphs import Output
 from vllm_graft.engine.guide import Vocabulary, extras_of, grammar_of
 from vllm_graft.engine.prefix_cache import PrefixCache
-from vllm_graft.engine.request import Choice, FailedOutput, Request
-from vllm_graft.engine.sampler import Drawing, Sampled
-from vllm_graft.engine.scheduler import Scheduler, Step
-from vllm_graft.engine.sequence import Sequence
-from vllm_graft.engine.stats import Tally
+from vllm_graft.engine.request import Request
+from vllm_graft.engine.scheduler import Scheduler
+from vllm_graft.engine.stepper import Stepper
 from vllm_graft.models.hf_compat import generation_config
 
 logger = init_logger("vllm.graft")
 
 _CONFIGS = ["model", "cache", "parallel", "scheduler", "device", "load", "lora", "speculative", "prompt_adapter"]
 _LOG_INTERVAL_S = 5
-
-
-class _Flight(NamedTuple):
-    """A step that has been launched. Text is why that failed."""
-
-    step: Step
-    choices: list[Choice]
-    output: Output | str
 
 
 def new_engine(cls: type, **arguments: Any) -> object:
@@ -81,7 +68,7 @@ class Engine(LLMEngine):
         self.model_executor = executor_class(**configs)
         watch_ranks(self.model_executor)
         self._initialize_kv_caches()
-        self._worker = worker = first_rank(self.model_executor)
+        worker = first_rank(self.model_executor)
         self._admission = Admission(self.model_config, self._text, worker.runner.model.vision is not None)
         capacity = worker.capacity
         tokens = [count * capacity.block_size for count in (capacity.blocks, capacity.host_blocks)]
@@ -94,12 +81,8 @@ class Engine(LLMEngine):
         self._has_head, self._draft_cost = bool(worker.runner.model.carried), worker.runner.forms.device.draft_cost
         sources = "the context and from the model's draft head" if self._has_head else "the context"
         logger.info("Drafts: %s", f"up to {limits.most_drafts} a step, from {sources}" if limits.most_drafts else "off")
-        self._requests: dict[str, Request] = {}
-        self._choices: dict[Sequence, Choice] = {}
-        self._runs_ahead = worker.graphs and self.parallel_config.world_size == 1
-        self._flight: _Flight | None = None
-        self._arrivals = itertools.count()
-        self._tally, self.log_stats = Tally(self.scheduler), log_stats
+        self.stepper = Stepper(self.scheduler, self.model_executor, worker)
+        self._arrivals, self.log_stats = itertools.count(), log_stats
         self.stat_loggers = (stat_loggers or self._stat_loggers()) if log_stats else {}
 
     def _stat_loggers(self) -> dict[str, Any]:
@@ -113,18 +96,16 @@ class Engine(LLMEngine):
     def _add_processed_request(
         self, request_id: str, processed_inputs: Any, params: Any, arrival_time: float, priority: int = 0, **_: Any
     ) -> None:
-        if request_id in self._requests:
+        if request_id in self.stepper.requests:
             raise ValueError(f"request {request_id} is already running")
         if isinstance(params, SamplingParams):
             params = self._completed(params)
         sequences = self._admission.sequences(processed_inputs, params, (priority, next(self._arrivals)))
-        request = Request(request_id, processed_inputs.get("prompt"), sequences, params, self._vocabulary, arrival_time)
-        self._requests[request_id] = request
-        for choice, sequence in zip(request.choices, sequences):
-            if self._draft_cost:
-                sequence.drafter = Drafter(sequence.tokens, sequence.most_length, self._has_head, self._draft_cost)
-            self._choices[sequence] = choice
-            self.scheduler.add(sequence)
+        if cost := self._draft_cost:
+            for sequence in sequences:
+                sequence.drafter = Drafter(sequence.tokens, sequence.most_length, self._has_head, cost)
+        prompt = processed_inputs.get("prompt")
+        self.stepper.add(Request(request_id, prompt, sequences, params, self._vocabulary, arrival_time))
 
     def _completed(self, given: SamplingParams) -> SamplingParams:
         params = copy.copy(given)  # `clone` runs the constructor again, which loses `n` if there is a `best_of`
@@ -135,130 +116,25 @@ class Engine(LLMEngine):
         return params
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
-        for name in [request_id] if isinstance(request_id, str) else request_id:
-            if request := self._requests.pop(name, None):
-                for choice in request.choices:
-                    self._retire(choice)
-        self._rest_if_idle()
+        self.stepper.abort([request_id] if isinstance(request_id, str) else request_id)
 
     def step(self) -> list[RequestOutput]:
-        """With graphs, the next decode is under way before this one's tokens are read, or at least sent."""
-        flight, self._flight = self._flight or self._launch(), None
-        advanced, failed = self._land(flight) if flight else ([], [])
-        if self._runs_ahead and not self._flight and self.scheduler.only_decodes:
-            self._flight = self._launch()
-        self._rest_if_idle()
+        outputs = self.stepper.step()
         self.do_log_stats()
-        return [*failed, *filter(None, (request.report() for request in advanced))]
-
-    def _launch(self) -> _Flight | None:
-        if not (step := self._schedule()):
-            return None
-        choices = [self._choices[sequence] for sequence in step.sequences]
-        return _Flight(step, choices, self.model_executor.execute_model(step.plan))
-
-    def _land(self, flight: _Flight) -> tuple[list[Request], list[RequestOutput]]:
-        """Returns the requests that have news, and the outputs of those that failed."""
-        (step, choices, output), guarded, runner = flight, self._worker.guarded, self._worker.runner
-        if isinstance(output, str):
-            return self._conclude(choices, {}, self._give_up(step, output))
-        rules, sample = [choice.sampling for choice in choices], runner.forms.ops.sample
-        if isinstance(drawing := guarded(lambda: Drawing(output, step.plan.work, rules, sample)), str):
-            return self._conclude(choices, {}, self._give_up(step, drawing))
-
-        may_go_on = self._runs_ahead and output.replayed and not drawing.needs_logits_again
-        if sequels := self.scheduler.sequels(step) if may_go_on else []:
-            following = guarded(lambda: runner.run_after(sequels, drawing.outcome()))
-            self.scheduler.settle(sequels[0], moved=not isinstance(following, str))
-        if isinstance(results := guarded(drawing.results), str):
-            self.scheduler.abandon(step, sequels)
-            return self._conclude(choices, {}, self._give_up(step, results))
-        advanced, causes = self._take_all(choices, results)
-        self.scheduler.succeeded(step)
-        if sequels:
-            self._flight = _Flight(self.scheduler.go_on(step, sequels), choices, following)
-        return self._conclude(choices, advanced, causes)
-
-    def _schedule(self) -> Step | None:
-        step, now = self.scheduler.schedule(), time.time()
-        for metrics in (self._choices[sequence].request.metrics for sequence in step.sequences) if step else ():
-            if metrics.first_scheduled_time is None:
-                metrics.first_scheduled_time, metrics.time_in_queue = now, now - metrics.arrival_time
-        return step
-
-    def _give_up(self, step: Step, cause: str) -> dict[Request, str]:
-        """On those requests that are not to be tried again."""
-        causes = {self._choices[sequence].request: cause for sequence in self.scheduler.failed(step)}
-        outcome = f"giving up on {next(iter(causes)).request_id}" if causes else "retrying its requests"
-        logger.warning("A step failed (%s): %s", cause, outcome)
-        return causes
-
-    def _take_all(
-        self, choices: list[Choice], results: list[Iterator[Sampled]]
-    ) -> tuple[dict[Request, None], dict[Request, str]]:
-        advanced: dict[Request, None] = {}
-        causes, now = {}, time.time()
-        for choice, tokens in zip(choices, results):
-            before = len(choice.pieces)
-            try:
-                self._take(choice, tokens, now)
-            except Exception as error:
-                logger.exception("The output of request %s failed", choice.request.request_id)
-                causes[choice.request] = type(error).__name__
-            if len(choice.pieces) > before:
-                advanced[choice.request] = None
-        return advanced, causes
-
-    def _conclude(
-        self, choices: list[Choice], advanced: Iterable[Request], causes: dict[Request, str]
-    ) -> tuple[list[Request], list[RequestOutput]]:
-        failed = [FailedOutput(request.request_id, cause) for request, cause in causes.items() if self._wanted(request)]
-        self.abort_request([output.request_id for output in failed])
-        for choice in choices:
-            if choice.finish_reason or not self._wanted(choice.request):
-                self._retire(choice)
-        healthy = list(filter(self._wanted, advanced))
-        for request in healthy:
-            if request.finished:
-                self._tally.finish(self._requests.pop(request.request_id), time.time())
-        return healthy, list(failed)
-
-    def _wanted(self, request: Request) -> bool:
-        return self._requests.get(request.request_id) is request
-
-    @devices.inferring
-    def _take(self, choice: Choice, tokens: Iterator[Sampled], now: float) -> None:
-        for sampled in tokens:
-            choice.request.take(choice, sampled)
-            if sampled.token is not None:
-                self._tally.token(choice, now)
-            if choice.finish_reason:
-                return
-
-    def _retire(self, choice: Choice) -> None:
-        if self._choices.pop(choice.sequence, None):
-            self.scheduler.remove(choice.sequence)
-            choice.sampling.release()
-        if self._flight and all(each.sampling.released for each in self._flight.choices):  # nobody waits for it
-            (step, _, output), self._flight = self._flight, None
-            self.scheduler.failed(step) if isinstance(output, str) else self.scheduler.succeeded(step)
-
-    def _rest_if_idle(self) -> None:
-        if not self._requests:  # waiting for the next plan, the other ranks would time out
-            self.model_executor.stop_remote_worker_execution_loop()
+        return outputs
 
     def do_log_stats(self, *_: object) -> None:
-        stats = self._tally.drain()
+        stats = self.stepper.tally.drain()
         if prometheus := self.stat_loggers.get("prometheus"):
-            self._tally.log_drafts(prometheus)
+            self.stepper.tally.log_drafts(prometheus)
         for stat_logger in self.stat_loggers.values():
             stat_logger.log(stats)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._requests)
+        return len(self.stepper.requests)
 
     def has_unfinished_requests(self, *_: int) -> bool:
-        return bool(self._requests)
+        return bool(self.stepper.requests)
 
     has_unfinished_requests_for_virtual_engine = has_unfinished_requests
 
@@ -283,4 +159,4 @@ class AsyncEngine(Engine, _AsyncLLMEngine):
         return await asyncio.get_running_loop().run_in_executor(self._thread, self.step)
 
     async def stop_remote_worker_execution_loop_async(self) -> None:
-        self._rest_if_idle()
+        self.stepper.rest_if_idle()

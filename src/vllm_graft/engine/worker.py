@@ -120,10 +120,8 @@ class Worker:
     def _room(self) -> int:
         runner, vision, block_size = self.runner, self.runner.model.vision, self.cache_config.block_size
         image, guesses = vision.largest_image if vision else None, bool(runner.model.carried)
-        rehearsal, gpu = (
-            memory.Rehearsal(self.scheduler_config, block_size, image, guesses),
-            devices.runtime(self.device),
-        )
+        rehearsal = memory.Rehearsal(self.scheduler_config, block_size, image, guesses)
+        gpu = devices.runtime(self.device)
         runner.allocate(rehearsal.capacity)
         self._collectives = self.ranks.begin_step()  # the pattern of every step, for one token
         runner.run(Plan([rehearsal.work(1, 1)]))

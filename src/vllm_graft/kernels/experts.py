@@ -79,11 +79,9 @@ class _Products:
         self.gathers = pairs <= min(experts, tiled_experts.WORKSPACE // (rows * hidden * x.element_size()))
         if self.gathers:
             gate_up, down = (x.new_empty((pairs, *each.shape[1:])) for each in (weights.gate_up, weights.down))
-            self.words, self.gate_up, self.down = (
-                (words(gate_up), words(down)),
-                gate_up.view(tokens, -1, hidden).mT,
-                down.mT,
-            )
+            self.words = (words(gate_up), words(down))
+            self.gate_up = gate_up.view(tokens, -1, hidden).mT
+            self.down = down.mT
             self.inner, self.results = x.new_empty((tokens, 1, picks * rows)), x.new_empty((pairs, 1, hidden))
             self.inner_rows, self.by_token = self.inner.view(pairs, rows), self.results.view(tokens, picks, hidden)
 

@@ -40,9 +40,8 @@ def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         )
         for draw in draws
     ]
-    temperature, noisy, log_min_p, top_k, top_p = (
-        torch.tensor(settings).to(logits.device, non_blocking=True).T[..., None]
-    )
+    table = torch.tensor(settings).to(logits.device, non_blocking=True)
+    temperature, noisy, log_min_p, top_k, top_p = table.T[..., None]
     logits.div_(temperature)
     if any(draw.min_p for draw in draws):
         least = logits.amax(-1, keepdim=True) + log_min_p

@@ -13,6 +13,8 @@ _GAPS = np.zeros(0, dtype=np.int64), np.zeros(1, dtype=np.int64)
 
 
 class Upload:
+    fixed = False  # whether a graph holds the step, so that its launches must not depend on how it is cut up
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -32,6 +34,8 @@ class FixedUpload(Upload):
 
     Only an upload's last array may vary in size. Nothing moves before `send`.
     """
+
+    fixed = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

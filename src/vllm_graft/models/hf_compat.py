@@ -64,7 +64,7 @@ def _restore_v4_names(config: Any) -> None:
     if isinstance(rope := getattr(config, "rope_parameters", None), dict):
         rope = dict(rope)
         for name in {"rope_theta", "partial_rotary_factor"} & set(rope):
-            setattr(config, name, rope.pop(name))
+            setattr(config, name, float(rope.pop(name)))
         if "mrope_section" in rope:
             rope["type"] = rope["rope_type"] = "mrope"
         config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
@@ -111,6 +111,7 @@ class AutoTokenizer:
         tokenizer = loader.from_pretrained(name, *args, **options)
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what version 5 makes of no files at all
             raise GraftError(f"{name} has no tokenizer files; add them, or give --tokenizer")
+        tokenizer.encode("a")  # some settings are first read here, and would fail every request
         if not _IS_V4:
             tokenizer.all_special_tokens_extended = tokenizer.all_special_tokens
         return tokenizer

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ import PIL.ImageOps
 
 from vllm_graft.errors import UnsupportedError
 from vllm_graft.models.qwen_config import is_qwen3_5
+from vllm_graft.models.settings_files import typed
 
 MOST_IMAGES = 256  # in a request, unless --limit-mm-per-prompt says otherwise
 MOST_TOKENS = 4096  # for an image, unless --mm-processor-kwargs has max_pixels
@@ -57,12 +58,24 @@ def rotary_positions(start: int, count: int, shift: int, images: Sequence[Image]
 
 
 @dataclass(frozen=True)
+class Preprocessing:
+    """What we take from preprocessor_config.json."""
+
+    size: dict[str, int | None] = field(default_factory=dict)
+    min_pixels: int = 0
+    max_pixels: int = 0
+    image_mean: float | tuple[float, float, float] = 0.5
+    image_std: float | tuple[float, float, float] = 0.5
+
+
+@dataclass(frozen=True)
 class ImageRules:
     token: int  # stands for an image in a prompt
     side: int  # pixels that one token covers
     least_pixels: int
     most_pixels: int
     most_images: int
+    published: Preprocessing
 
     @classmethod
     def of(cls, model_config: Any) -> "ImageRules | None":
@@ -72,14 +85,14 @@ class ImageRules:
         if not (is_qwen3_5(config) and config.vision and most_images):
             return None
         side = config.vision.patch_size * config.vision.spatial_merge_size
-        asked, published = dict(model_config.mm_processor_kwargs or {}), model_config.hf_image_processor_config
-        sizes = published.get("size") or {}
-        least = published.get("min_pixels") or sizes.get("shortest_edge") or _LEAST_PIXELS
-        most = min(published.get("max_pixels") or sizes.get("longest_edge") or math.inf, MOST_TOKENS * side**2)
+        published = typed(model_config.hf_image_processor_config, Preprocessing, "preprocessor_config.json")
+        least = published.min_pixels or published.size.get("shortest_edge") or _LEAST_PIXELS
+        most = min(published.max_pixels or published.size.get("longest_edge") or math.inf, MOST_TOKENS * side**2)
+        asked = dict(model_config.mm_processor_kwargs or {})
         least, most = asked.pop("min_pixels", least), asked.pop("max_pixels", most)
-        if asked or most < side**2:
+        if asked or not all(isinstance(each, int | float) for each in (least, most)) or most < side**2:
             raise UnsupportedError(f"--mm-processor-kwargs takes min_pixels, and max_pixels of {side**2} or more")
-        return cls(config.image_token_id, side, min(least, most), most, most_images)
+        return cls(config.image_token_id, side, min(least, most), most, most_images, published)
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
         """Rows and columns of tokens: the nearest to the image's own size that the pixel limits allow."""

@@ -19,11 +19,9 @@ from vllm_graft.models.zoo import ZooModel
 
 
 def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model:
-    model, parallel, block_size = (
-        configs["model_config"],
-        configs["parallel_config"],
-        configs["cache_config"].block_size,
-    )
+    model = configs["model_config"]
+    parallel = configs["parallel_config"]
+    block_size = configs["cache_config"].block_size
     if not is_qwen3_5(model.hf_config):
         names = [f"{name}_config" for name in ("model", "load", "device", "parallel", "scheduler", "lora", "cache")]
         module = get_model(**{name: configs[name] for name in names})
@@ -41,5 +39,5 @@ def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model
         weights = Checkpoint(files, *place)
     vision = None
     if (rules := ImageRules.of(model)) and weights.has(qwen_vision.PREFIX):
-        vision = qwen_vision.QwenVision(weights, model.hf_config.vision, rules, model.hf_image_processor_config)
+        vision = qwen_vision.QwenVision(weights, model.hf_config.vision, rules)
     return Qwen(weights, model.hf_config.text, block_size, vision, ops, configs["scheduler_config"].draft_head)

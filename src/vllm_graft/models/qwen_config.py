@@ -1,25 +1,23 @@
 """The configuration of Qwen3.5 and Qwen3.6, read from config.json alone: an older Transformers does not know them."""
 
-import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 import torch
 from transformers import PretrainedConfig
 
-from vllm_graft.errors import GraftError, UnsupportedError
+from vllm_graft.errors import UnsupportedError
+from vllm_graft.models.settings_files import typed
 
 MODEL_TYPES = {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 ARCHITECTURES = {f"Qwen3_5{kind}For{task}" for kind in ("", "Moe") for task in ("CausalLM", "ConditionalGeneration")}
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Text:
     vocab_size: int
     hidden_size: int
-    layer_types: list[str]
+    layer_types: list[Literal["full_attention", "linear_attention"]]
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
@@ -68,7 +66,7 @@ def is_qwen3_5(config: object) -> bool:
 
 
 def from_json(stored: dict[str, Any], rope_theta: float | None, rope_scaling: dict[str, Any] | None) -> QwenConfig:
-    fields = dict(stored.get("text_config") or stored)
+    fields = {**(stored.get("text_config") or stored)}
     rope = rope_scaling or fields.get("rope_parameters") or fields.get("rope_scaling") or {}
     fields |= rope | ({"rope_theta": rope_theta} if rope_theta else {})
     fields["tie_word_embeddings"] = bool(stored.get("tie_word_embeddings") or fields.get("tie_word_embeddings"))
@@ -81,8 +79,8 @@ def from_json(stored: dict[str, Any], rope_theta: float | None, rope_scaling: di
             raise UnsupportedError(f"Qwen3.5 is supported only with {key} = {only!r}, not {fields[key]!r}")
 
     config = QwenConfig()
-    config.text = text = _read(Text, fields)
-    config.vision = _read(Tower, stored["vision_config"]) if stored.get("vision_config") else None
+    config.text = text = typed(fields, Text, "config.json")
+    config.vision = typed(stored["vision_config"], Tower, "config.json") if stored.get("vision_config") else None
     config.image_token_id = stored.get("image_token_id", 248056)
     config.architectures = stored.get("architectures") or ["Qwen3_5ForCausalLM"]
     config.eos_token_id = fields.get("eos_token_id") or stored.get("eos_token_id")
@@ -94,10 +92,3 @@ def from_json(stored: dict[str, Any], rope_theta: float | None, rope_scaling: di
     names = [source.get(key) for source in (fields, stored) for key in ("dtype", "torch_dtype")]
     config.torch_dtype = getattr(torch, next(filter(None, names), "bfloat16"))
     return config
-
-
-def _read(cls: Callable[..., T], stored: dict[str, Any]) -> T:
-    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-    if missing := [f.name for f in fields if f.default is dataclasses.MISSING and stored.get(f.name) is None]:
-        raise GraftError(f"config.json lacks {', '.join(missing)}")
-    return cls(**{f.name: stored[f.name] for f in fields if stored.get(f.name) is not None})

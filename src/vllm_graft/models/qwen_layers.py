@@ -61,12 +61,10 @@ class Layer:
 
 class GatedAttention:
     def __init__(self, weights: Checkpoint, name: str, config: Text, number: int, block_size: int) -> None:
-        hidden, size, heads, kv_heads = (
-            config.hidden_size,
-            config.head_dim,
-            config.num_attention_heads,
-            config.num_key_value_heads,
-        )
+        hidden = config.hidden_size
+        size = config.head_dim
+        heads = config.num_attention_heads
+        kv_heads = config.num_key_value_heads
         own = weights.share(heads, "attention heads", size)
         if kv_heads >= weights.ranks:
             own_kv = weights.share(kv_heads, "KV heads", size)
@@ -101,11 +99,9 @@ class GatedAttention:
 class GatedDeltaNet:
     def __init__(self, weights: Checkpoint, name: str, config: Text, number: int) -> None:
         hidden, key_size, value_size = config.hidden_size, config.linear_key_head_dim, config.linear_value_head_dim
-        key_heads, heads, width = (
-            config.linear_num_key_heads,
-            config.linear_num_value_heads,
-            config.linear_conv_kernel_dim,
-        )
+        key_heads = config.linear_num_key_heads
+        heads = config.linear_num_value_heads
+        width = config.linear_conv_kernel_dim
         keys, values = key_heads * key_size, heads * value_size
         own_heads, own_values = (weights.share(heads, "linear value heads", size) for size in (1, value_size))
         channels = [weights.share(key_heads, "linear key heads", key_size, offset) for offset in (0, keys)]

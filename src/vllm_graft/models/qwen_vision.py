@@ -1,7 +1,6 @@
 """The vision tower of Qwen3.5 and Qwen3.6. Patches go in the order of the merged tokens that they become."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -60,7 +59,7 @@ class Block:
 
 
 class QwenVision:
-    def __init__(self, weights: Checkpoint, config: Tower, rules: ImageRules, preprocessing: dict[str, Any]) -> None:
+    def __init__(self, weights: Checkpoint, config: Tower, rules: ImageRules) -> None:
         size, patch, self.merge = config.hidden_size, config.patch_size, config.spatial_merge_size
         self.config, self.device = config, weights.device
         heads, head_size = weights.share(config.num_heads, "vision heads"), size // config.num_heads
@@ -79,9 +78,8 @@ class QwenVision:
         names = f"{PREFIX}.merger.linear_fc1", f"{PREFIX}.merger.linear_fc2"
         self.merger = SplitPair(weights, names, (merged, merged, config.out_hidden_size))
 
-        self.mean, self.deviation = (
-            255 * torch.tensor(preprocessing.get(key, 0.5), device=self.device) for key in ("image_mean", "image_std")
-        )
+        self.mean = 255 * torch.tensor(rules.published.image_mean, device=self.device)
+        self.deviation = 255 * torch.tensor(rules.published.image_std, device=self.device)
         self.frequencies = (_ROPE_THETA ** -(torch.arange(head_size // 4) / (head_size // 4))).to(self.device)
         tokens = rules.most_pixels // rules.side**2
         self.largest_image = Image(0, 1, tokens, b"", bytes(3 * tokens * rules.side**2))

@@ -25,11 +25,8 @@ def json_rule(schema: Any, strict: bool = True) -> str:
 
 
 def regex_rule(pattern: str) -> str:
-    return (
-        "/"
-        + re.sub(r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), pattern, flags=re.S)
-        + "/"
-    )
+    escapes = {"/": r"\/", "\n": r"\n"}
+    return "/" + re.sub(r"\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), pattern, flags=re.S) + "/"
 
 
 def choice_rule(choices: Sequence[str]) -> str:

@@ -4,15 +4,8 @@ import json
 import math
 from typing import Any
 
-_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
+_TYPES: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
+_TYPES |= {list: "array", dict: "object"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _MOST_NODES = 200  # of a schema, visited for one parameter; references can go round in circles
 

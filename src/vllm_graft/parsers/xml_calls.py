@@ -87,12 +87,10 @@ class XmlCalls:
     def _name(self) -> bool:
         if (name := self._word()) is not None:
             self._events += [Call(name), Arguments("{")]
-            self._schema, self._separator, self._in_call, self._state = (
-                self._parameters.get(name),
-                "",
-                True,
-                self._between,
-            )
+            self._schema = self._parameters.get(name)
+            self._separator = ""
+            self._in_call = True
+            self._state = self._between
         return name is not None
 
     def _between(self) -> bool:

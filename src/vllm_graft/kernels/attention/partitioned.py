@@ -62,10 +62,8 @@ class Partitioned:
         self.query_rows = self.out_rows if self.one_pass else query_rows
 
         # How far a key lies ahead of its query: [partitions, wide heads, joined, tokens, group, keys]
-        ahead, wide = (
-            ahead.view(-1, 1, 1, tokens, 1, 1) + torch.arange(self.size, device=device),
-            spec.kv_heads // self.joined,
-        )
+        ahead = ahead.view(-1, 1, 1, tokens, 1, 1) + torch.arange(self.size, device=device)
+        wide = spec.kv_heads // self.joined
         hidden = (ahead > 0) | (ahead <= -spec.window) if spec.window else ahead > 0
         shape = (-1, wide, self.joined, tokens, spec.group, -1) if tokens > 1 else (-1, wide, 1, 1, 1, -1)
         mask = _as_bias(hidden.expand(shape), spec.matmul_dtype).flatten(2, 4)

@@ -92,10 +92,8 @@ class Pregathered:
     def _adjusted(self, scores: torch.Tensor, queries: range, seen: range, length: int) -> torch.Tensor:
         """Caps, biases and masks `scores`: [kv_heads, queries, group, seen]. A mask touches only its own columns."""
         spec = self.spec
-        query_at, key_at = (
-            self.positions[queries.start : queries.stop, None, None],
-            self.positions[seen.start : seen.stop],
-        )
+        query_at = self.positions[queries.start : queries.stop, None, None]
+        key_at = self.positions[seen.start : seen.stop]
         if spec.soft_cap:
             scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
         if self.slopes is not None:

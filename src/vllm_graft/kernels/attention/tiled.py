@@ -26,10 +26,8 @@ _EVERYTHING = 1 << 30  # a position from which all keys are in the past
 
 
 class Tiled:
-    def __init__(
-        self, spans: Sequence[Span], spec: Spec, upload: Upload, tile: Tile, multiprocessors: int, fixed: bool = False
-    ) -> None:
-        """With `fixed`, the launches depend only on the numbers of spans and of rows, as a CUDA graph needs."""
+    def __init__(self, spans: Sequence[Span], spec: Spec, upload: Upload, tile: Tile, multiprocessors: int) -> None:
+        fixed = upload.fixed  # then the launches depend only on the numbers of spans and of rows
         self.spec, self.tile, self.rows = spec, tile, max(tile.rows, padded(spec.group))
         self.slopes = slopes_of(spec, upload.device)
         self.most_parts = 256 if self.rows == 16 else 64

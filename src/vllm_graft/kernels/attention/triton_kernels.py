@@ -70,11 +70,9 @@ def attend(
     job = jobs + tl.program_id(0) // KV_HEADS * 4
     tile, share, shares = tiles + tl.load(job) * 7, tl.load(job + 1).to(tl.int32), tl.load(job + 2).to(tl.int32)
     first_token, count, part = tl.load(tile), tl.load(tile + 1), tl.load(job + 3)
-    position, first, end = (
-        tl.load(tile + 2).to(tl.int32),
-        tl.load(tile + 3).to(tl.int32),
-        tl.load(tile + 4).to(tl.int32),
-    )
+    position = tl.load(tile + 2).to(tl.int32)
+    first = tl.load(tile + 3).to(tl.int32)
+    end = tl.load(tile + 4).to(tl.int32)
     steps = tl.cdiv(end - first, KEYS)
     start, stop = first + steps * share // shares * KEYS, tl.minimum(first + steps * (share + 1) // shares * KEYS, end)
     table, first_slot = tables + tl.load(tile + 5), tl.load(tile + 6).to(tl.int32)

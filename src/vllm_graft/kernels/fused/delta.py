@@ -14,7 +14,7 @@ from vllm_graft.kernels.delta.chunked import CHUNK, Cuts
 from vllm_graft.kernels.delta.spec import FIXED_SNAPSHOTS, Caches, Layers, Run, Tensor, Walk
 from vllm_graft.kernels.fused import delta_kernels as kernels
 from vllm_graft.kernels.language import CHAIN, cdiv
-from vllm_graft.kernels.upload import FixedUpload, Upload
+from vllm_graft.kernels.upload import Upload
 
 _CONVOLVED = 32  # tokens that one program convolves
 _NARROWEST = 64  # for a head of 32 in 16 bits, the assembler of Triton 3.6 gives Hopper a wrong address
@@ -86,10 +86,9 @@ class Chunked(_Form):
         first_chunks, first_saves = cuts.runs.searchsorted(numbers[:-1]), cuts.saved_runs.searchsorted(numbers)
         first_rows = cuts.first_rows[first_chunks]
         chunks = np.stack([cuts.runs, cuts.first_rows - first_rows[cuts.runs], cuts.lengths], 1)
-        if isinstance(upload, FixedUpload):  # empty chunks make up the number
-            chunks = np.pad(
-                chunks, ((0, cuts.tokens // self.chunk + len(runs) + FIXED_SNAPSHOTS - len(chunks)), (0, 0))
-            )
+        if upload.fixed:  # empty chunks make up the number
+            most = cuts.tokens // self.chunk + len(runs) + FIXED_SNAPSHOTS
+            chunks = np.pad(chunks, ((0, most - len(chunks)), (0, 0)))
         self.chunks, self.paths, self.saves = upload(
             chunks,
             np.stack([first_rows, cuts.slots, first_saves[:-1], first_saves[1:], first_chunks], 1),

@@ -102,11 +102,9 @@ def convolve(
     chunk, places = chunks + piece // (CHUNK // SOME) * 3, piece % (CHUNK // SOME) * SOME + tl.arange(0, SOME)[:, None]
     path, at, live = paths + tl.load(chunk) * 5, tl.load(chunk + 1).to(tl.int32) + places, places < tl.load(chunk + 2)
     rows, history = projected + tl.load(path) * WIDTH, histories + tl.load(path + 1) * ((TAPS - 1) * CHANNELS)
-    own, keys, values = (
-        mixed + (tl.load(path) + at) * CHANNELS,
-        tl.arange(0, KEYS)[None, :],
-        tl.arange(0, VALUES)[None, :],
-    )
+    own = mixed + (tl.load(path) + at) * CHANNELS
+    keys = tl.arange(0, KEYS)[None, :]
+    values = tl.arange(0, VALUES)[None, :]
     if head < 2 * KEY_HEADS:
         x = _convolved(rows, history, taps, at, live, head * KEY + keys, keys < KEY, WIDTH, CHANNELS, TAPS)
         put(own + head * KEY + keys, x / tl.sqrt(tl.sum(x * x, 1) + _UNIT_EPS)[:, None], live & (keys < KEY))
@@ -156,11 +154,9 @@ def scan(
     """Carries PART columns of one head's state through a run."""
     path, head = paths + tl.program_id(2) * 5, tl.program_id(1)
     narrow: tl.constexpr = prepared.dtype.element_ty
-    keys, values, places = (
-        tl.arange(0, KEYS),
-        tl.program_id(0) * PART + tl.arange(0, PART)[None, :],
-        tl.arange(0, CHUNK),
-    )
+    keys = tl.arange(0, KEYS)
+    values = tl.program_id(0) * PART + tl.arange(0, PART)[None, :]
+    places = tl.arange(0, CHUNK)
     own, inside = states + (head * KEY + keys[:, None]) * VALUE + values, (keys[:, None] < KEY) & (values < VALUE)
     state = wide(own + tl.load(path + 1) * (HEADS * KEY * VALUE), inside)
     first_row, done, first_chunk = tl.load(path), 0, tl.load(path + 4).to(tl.int32)

@@ -113,14 +113,8 @@ def _combine(results: T, shares: T, out: T, PICKS: tl.constexpr, SIZE: tl.conste
 def mixed(x: Tensor, scores: Tensor, experts: Experts, routed: Callable[..., Tensor]) -> Tensor:
     tokens, places = x.shape[0], experts.picks + experts.shared
     chosen, shares = (x.new_empty((tokens, places), dtype=dtype) for dtype in (torch.int32, torch.float32))
-    shape = (
-        scores.shape[1],
-        experts.routed,
-        experts.picks,
-        experts.shared,
-        padded(experts.routed),
-        padded(experts.shared),
-    )
+    counts = experts.routed, experts.picks, experts.shared
+    shape = scores.shape[1], *counts, padded(experts.routed), padded(experts.shared)
     _route[(tokens,)](scores, chosen, shares, *shape, num_warps=1, **CHAIN)
     return routed(x, chosen, shares, experts.gate_up, experts.down)
 

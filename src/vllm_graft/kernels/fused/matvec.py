@@ -109,9 +109,8 @@ class Residual:
 
     def __init__(self, start: Tensor, eps: float, _linear: object) -> None:
         self._start, self._sum, self._eps = start, start.new_zeros(start.shape, dtype=torch.float32), eps
-        self._spare = (
-            torch.empty_like(self._sum) if start.shape[0] <= MOST_TOKENS and start.shape[1] <= _MOST_DEPTH else None
-        )
+        is_small = start.shape[0] <= MOST_TOKENS and start.shape[1] <= _MOST_DEPTH
+        self._spare = torch.empty_like(self._sum) if is_small else None
 
     def normed(self, addend: Tensor | None) -> Tensor:
         """The first call has no addend, and every later one has."""

@@ -104,12 +104,10 @@ def _draw(
     PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    logits, settings, peaks, listed = (
-        logits + row * stride,
-        settings + row * 6,
-        peaks + row * COUNT,
-        listed + row * (SIZE + COUNT),
-    )
+    logits = logits + row * stride
+    settings = settings + row * 6
+    peaks = peaks + row * COUNT
+    listed = listed + row * (SIZE + COUNT)
     scale, noisy, top_k = _setting(settings, 0), _setting(settings, 1), _setting(settings, 2)
     top_p, log_min_p, seed = _setting(settings, 3), _setting(settings, 4), tl.load(settings + 5)
     peak = tl.load(peaks + blocks, blocks < COUNT, float("-inf"))
