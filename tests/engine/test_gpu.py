@@ -57,6 +57,24 @@ def test_loading_leaves_few_holes_in_memory(shape, ranks):
     assert holes() - holes_before < 0.04 * (torch.cuda.memory_allocated() - before), model
 
 
+def test_a_step_that_lacks_memory_outside_torch_gets_torchs_reserve(monkeypatch):
+    llm, prompts = start(tiny.checkpoint("moe")), [tiny.words(20, 0)]
+    expected, runner = (
+        generate(llm, prompts)[0].outputs[0].token_ids,
+        llm.llm_engine.model_executor.driver_worker.runner,
+    )
+    torch.empty(1 << 30, dtype=torch.uint8, device=DEVICE)
+    run, reserved = runner.run, torch.cuda.memory_reserved()
+
+    def greedy_library(plan):
+        if torch.cuda.memory_reserved() >= reserved:
+            raise RuntimeError("CUDA error: out of memory")
+        return run(plan)
+
+    monkeypatch.setattr(runner, "run", greedy_library)
+    assert generate(llm, prompts)[0].outputs[0].token_ids == expected
+
+
 @torch.no_grad()
 def test_three_layers_of_the_real_widths_agree_with_the_torch_forms_and_with_transformers(tmp_path):
     kinds = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}

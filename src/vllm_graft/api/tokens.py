@@ -13,7 +13,7 @@ from vllm_graft.engine.admission import checked_prompt
 
 # Text is tokenized in separate pieces on either side of this. No request can hold it: it is half a character.
 SEAM = "\ud800"
-_CACHED_TOKENS = 16 << 20
+_CACHED_TOKENS = 4 << 20  # several times what a KV cache holds, in 16 MiB
 _MOST_CHARACTERS_A_TOKEN = 32  # on average over a whole context
 
 

@@ -9,10 +9,10 @@ import torch
 
 from vllm_graft import settings
 from vllm_graft.devices import bi_v100, cpu, nvidia, xpu
-from vllm_graft.devices.device import Device, runtime
+from vllm_graft.devices.device import Device, release_reserve, runtime
 from vllm_graft.errors import UnsupportedError
 
-__all__ = ["Device", "describe", "detect", "inferring", "runtime"]
+__all__ = ["Device", "describe", "detect", "inferring", "release_reserve", "runtime"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 

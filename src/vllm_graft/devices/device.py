@@ -42,3 +42,9 @@ class Device:
     inference_mode: Callable[[], Any] = torch.inference_mode
     all_reduce: Callable[[Any], AllReduce] = torch_all_reduce  # made for a process group
     vendor_ops: Callable[[], Mapping[str, Any]] = dict  # offered in place of those in kernels/ops.py
+
+
+def release_reserve(device: torch.device) -> None:
+    """Hands back the memory that torch keeps for tensors to come."""
+    if device.type not in ("cpu", "meta"):
+        runtime(device).empty_cache()

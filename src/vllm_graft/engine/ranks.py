@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from vllm.distributed import get_tp_group
 
+from vllm_graft.devices import release_reserve
 from vllm_graft.engine import plan as plans
 
 _FRAME = 2048  # bytes; a decode step's plan fits, and a larger one takes a second broadcast
@@ -57,6 +58,7 @@ class Ranks:
     def finish_failed_step(self, collectives: list[Shape]) -> None:
         """Joins the all-reduces and the final gather that this rank missed, with NaN, which rank 0 notices."""
         with _fatal("the device is lost"):
+            release_reserve(self.device)  # it may be what a library lacked, which would fail every retry too
             torch.zeros(1, device=self.device).item()
         with _fatal("a failed step could not be finished"):
             for number in range(len(self._made), len(collectives)):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from vllm_graft.devices import runtime
+from vllm_graft.devices import release_reserve
 from vllm_graft.errors import GraftError, UnsupportedError
 
 Shape = tuple[int, ...]
@@ -46,8 +46,7 @@ class Checkpoint:
 
     def release_scratch(self) -> None:
         """Otherwise later weights land in the holes that reading left, and a fifth of the card can be lost."""
-        if self.device.type not in ("cpu", "meta"):
-            runtime(self.device).empty_cache()
+        release_reserve(self.device)
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...], dtype: torch.dtype) -> torch.Tensor:
         if name not in self._files:
