@@ -1,9 +1,7 @@
 """Times paged attention in both forms, beside vLLM's own kernel, torch's SDPA and the device's ceilings."""
 
-import argparse
 import contextlib
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from benchmarks.cases import DTYPE, Case, decode, prefill
-from benchmarks.timing import DEVICE, ON_GPU, RESULTS, ceilings, device_ms, save
+from benchmarks.timing import DEVICE, ON_GPU, arguments, ceilings, device_ms, save, wall_ms
 from vllm_graft import devices
-from vllm_graft.doctor.checks import wall_ms
 from vllm_graft.engine.forms import Forms
 from vllm_graft.kernels.attention.partitioned import Partitioned
 from vllm_graft.kernels.attention.reference import Reference
@@ -124,8 +121,7 @@ def one_pass_or_partitions(case):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / f"attention-{'gpu' if ON_GPU else 'cpu'}.json")
+    parser = arguments(__doc__, f"attention-{'gpu' if ON_GPU else 'cpu'}.json")
     output, limits = parser.parse_args().output, ceilings(DTYPE)
     cases, choice = {}, {}
     for case in GPU_CASES if ON_GPU else CPU_CASES:

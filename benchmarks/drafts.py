@@ -1,19 +1,17 @@
 """Decodes with trained weights: SmolLM2 beside Transformers' `generate`, and what drafts really gain."""
 
-import argparse
 import inspect
 import json
 import statistics
 import textwrap
 import time
-from pathlib import Path
 from unittest import mock
 
 import torch
 import transformers
 from vllm import LLM
 
-from benchmarks.timing import DEVICE, RESULTS, save
+from benchmarks.timing import DEVICE, arguments, save
 from tests.support import talker
 from tests.support.engine import SMOLLM, generate
 
@@ -59,8 +57,7 @@ def measure(llm, text, most, peer=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / "drafts-cpu.json")
+    parser = arguments(__doc__, "drafts-cpu.json")
     output, results = parser.parse_args().output, {"threads": torch.get_num_threads()}
     for dtype in ("float32", "bfloat16"):
         llm = LLM(SMOLLM, dtype=dtype, max_model_len=2048)

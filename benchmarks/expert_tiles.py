@@ -1,16 +1,14 @@
 """Times candidate tiles of the Triton experts on this GPU, for the tables in `vllm_graft/devices/`."""
 
-import argparse
 import itertools
 import math
 import multiprocessing
 from dataclasses import astuple, replace
-from pathlib import Path
 
 import torch
 
 from benchmarks.counts import skewed_picks
-from benchmarks.timing import DEVICE, RESULTS, device_ms, save
+from benchmarks.timing import DEVICE, arguments, device_ms, save
 from vllm_graft import devices
 from vllm_graft.devices.tiles import EXPERT_ROWS, UNTUNED_EXPERTS, MatmulTile
 from vllm_graft.kernels.fused.experts import routed_experts
@@ -40,8 +38,7 @@ def time_pair(pair, token_counts):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / "expert-tiles.json")
+    parser = arguments(__doc__, "expert-tiles.json")
     output, results = parser.parse_args().output, {}
     with multiprocessing.get_context("spawn").Pool(min(8, multiprocessing.cpu_count())) as pool:  # compiles them
         pool.starmap(time_pair, [((tile, tile), [2]) for _, choices in SEARCHES for tile in candidates(choices)])

@@ -3,10 +3,8 @@
 import argparse
 import itertools
 import json
-import os
 import random
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -15,11 +13,11 @@ from pathlib import Path
 import requests
 from transformers import AutoTokenizer
 
-from benchmarks.timing import RESULTS, save
+from benchmarks.timing import arguments, save, wall_ms
 from tests.support import talker, tiny
 from tests.support.engine import SMOLLM
 from tests.support.server import serve
-from vllm_graft.doctor.checks import wall_ms
+from tests.support.trees import environment
 from vllm_graft.engine.guide import Vocabulary
 from vllm_graft.parsers import grammars
 from vllm_graft.parsers.reasoning import Thinking, WithReasoning
@@ -69,9 +67,7 @@ def prompts(*flags):
             "dense", Path(folder), config=lambda c: c | {"vocab_size": 49152, "max_position_embeddings": 262_144}
         )
         options = ["--tokenizer", SMOLLM, "--chat-template", template, "--load-format", "dummy", *flags]
-        with serve(
-            folder, *options, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        ) as server:
+        with serve(folder, *options, env=environment(OMP_NUM_THREADS="1")) as server:
             cold = [prompt_ms(server, conversation(105, seed)) for seed in range(5)]
             grown = [prompt_ms(server, conversation(106, seed))[0] for seed in range(5)]
             others = [conversation(105, seed) for seed in range(5, 15)]
@@ -115,8 +111,7 @@ def grammar_ms():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / "frontend.json")
+    parser = arguments(__doc__, "frontend.json")
     output = parser.parse_args().output
     results = {
         "engine process": prompts(),

@@ -3,7 +3,6 @@
 Needs `fla-core`, and that vLLM's unpacked wheel. Only its kernels' own modules are run, so it need not be installed.
 """
 
-import argparse
 import importlib.util
 import json
 import sys
@@ -17,7 +16,7 @@ import triton
 from benchmarks import attention
 from benchmarks.cases import decode, prefill
 from benchmarks.counts import skewed_picks
-from benchmarks.timing import DEVICE, RESULTS, device_ms, save
+from benchmarks.timing import DEVICE, arguments, device_ms, save
 from vllm_graft import devices
 from vllm_graft.kernels.delta.spec import Caches, Layers, Run, Walk
 from vllm_graft.kernels.fused import fused_ops
@@ -179,9 +178,8 @@ def kernel_ms(run):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, "kernels.json")
     parser.add_argument("vllm", type=Path, help="the package folder of vLLM 0.36")
-    parser.add_argument("--output", type=Path, default=RESULTS / "kernels.json")
     args, results = parser.parse_args(), {}
     for cases in linear(), norms(), experts(args.vllm), paged_attention(args.vllm), delta_rule(), draws():
         for name, runs in cases:

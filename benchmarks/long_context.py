@@ -3,15 +3,13 @@
 `whole` is the full model. `rank` is one of four ranks, in the torch forms and with the BI-V100's memory.
 """
 
-import argparse
 import json
 import time
-from pathlib import Path
 
 import torch
 
 from benchmarks.stand_in import one_rank, with_random_weights
-from benchmarks.timing import RESULTS, save
+from benchmarks.timing import arguments, save
 from tests.support import tiny
 from tests.support.talker import COLOURS, image_part, painted, user
 
@@ -53,8 +51,7 @@ def run(shape):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / "long-context.json")
+    parser = arguments(__doc__, "long-context.json")
     save(parser.parse_args().output, {shape: run(shape) for shape in ("rank", "whole")})
 
 

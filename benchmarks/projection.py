@@ -1,13 +1,11 @@
 """A projection for four BI-V100s, not a measurement: the real code's counts, priced with what others measured there."""
 
-import argparse
 import json
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks.counts import Counter
-from benchmarks.timing import RESULTS
+from benchmarks.timing import arguments
 from vllm_graft.bench import plan, score
 
 # Seconds for each unit. Nothing is taken to overlap. The card's float16 rate is not known: both ends are claims.
@@ -74,8 +72,7 @@ def ours(prefills, decodes, prices):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / "projection.json")
+    parser = arguments(__doc__, "projection.json")
     output, count = parser.parse_args().output, Counter()
     prefills = {new: [count(new, cached) for cached in CONTEXTS] for new in CHUNKS}
     decodes = {drafts: [count(1, cached, drafts) for cached in CONTEXTS] for drafts in TOKENS_A_STEP}

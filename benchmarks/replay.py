@@ -1,6 +1,5 @@
 """Sends the platform's workload to one rank's stand-in, and watches its memory. Further flags go to the client."""
 
-import argparse
 import json
 import subprocess
 import sys
@@ -10,14 +9,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.stand_in import one_rank
-from benchmarks.timing import RESULTS, save
+from benchmarks.timing import arguments, save
 
 _SAMPLE_S = 15
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / "replay.json")
+    parser = arguments(__doc__, "replay.json")
     (args, flags), memory = parser.parse_known_args(), {"resident MiB": [], "free MiB on the device": []}
     with one_rank() as server, tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "vllm_graft", "bench", "--url", server.url, "--out", f"{folder}/run.json"]

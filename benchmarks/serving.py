@@ -6,7 +6,6 @@
 import argparse
 import contextlib
 import json
-import os
 import statistics
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from benchmarks.stand_in import platform_flags
 from benchmarks.timing import RESULTS, ceilings, save
 from tests.support import shapes
 from tests.support.server import serve
+from tests.support.trees import environment
 
 SAMPLING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}  # Qwen's own defaults
 TRITON_FLAGS = "--max-model-len 102400 --max-num-seqs 16 --gpu-memory-utilization 0.97 --disable-log-requests"
@@ -102,11 +102,8 @@ def cases(client, shape):
 
     client.findings("skew", fresh(2048))
     yield "share of picks of the busiest tenth", client.routing("busiest_tenth", 2048, fresh(2048)), None
-    yield (
-        "decode at 4,096, tok/s",
-        client.decode(short, tokens),
-        (one := step(1, 4096, lambda: client.stream(short, 3))),
-    )
+    speed, one = client.decode(short, tokens), step(1, 4096, lambda: client.stream(short, 3))
+    yield "decode at 4,096, tok/s", speed, one
     drafted = step(3, 4096, lambda: client.stream(short, 25), drafts=2)
     yield "with two drafts, tok/s", client.decode(short, 2 * tokens, drafts=2), drafted
     for count in (2048, 8192):
@@ -119,11 +116,8 @@ def cases(client, shape):
         client.together(prompts := [client.words(4096) for _ in range(16)], 1)
         for count in (16, 11, 6, 2):
             batch = step(1, 4096, lambda count=count: client.together(prompts[:count], 8), count)
-            yield (
-                f"{count} streams at 4,096, tok/s",
-                client.together(prompts[:count], tokens // 2 if count < 16 else tokens),
-                batch,
-            )
+            speed = client.together(prompts[:count], tokens // 2 if count < 16 else tokens)
+            yield f"{count} streams at 4,096, tok/s", speed, batch
     yield "profile of a decode", client.profile(short, 5), None
     yield "profile with two drafts", client.profile(short, 13, drafts=2), None
     for count in (256, 2048, 8192):
@@ -135,7 +129,7 @@ def started(shape, *more_flags):
     flags = [*(platform_flags() if shape == "rank" else TRITON_FLAGS.split()), "--load-format", "dummy", *more_flags]
     with tempfile.TemporaryDirectory() as folder:
         model, orders = shapes.write_config(shape, folder, whole_vocabulary=True), Path(folder, "orders")
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "BENCHMARK_ORDERS": str(orders)}
+        env = environment(BENCHMARK_ORDERS=str(orders))
         env |= {"VLLM_GRAFT_TRITON": "0"} if shape == "rank" else {}
         command, start = [sys.executable, "-m", "benchmarks.rigged", "--model"], time.perf_counter()
         with serve(model, *flags, command=command, env=env) as server:

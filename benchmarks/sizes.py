@@ -3,20 +3,18 @@
 The model is tiny, so this shows the server's own work. Its processes are capped at 6 GiB of data each.
 """
 
-import argparse
 import json
-import os
 import resource
-import sys
 import time
 from pathlib import Path
 
 import psutil
 
-from benchmarks.timing import RESULTS, save
+from benchmarks.timing import arguments, save
 from tests.support import talker, tiny
 from tests.support.server import serve
 from tests.support.talker import image_part, user
+from tests.support.trees import environment
 
 
 def tool(number):
@@ -61,10 +59,9 @@ def timed(server, processes, fields):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=RESULTS / "sizes.json")
+    parser = arguments(__doc__, "sizes.json")
     output, results = parser.parse_args().output, {}
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "VLLM_CPU_KVCACHE_SPACE": "1", "OMP_NUM_THREADS": "1"}
+    env = environment(VLLM_CPU_KVCACHE_SPACE="1", OMP_NUM_THREADS="1")
     with serve(talker.checkpoint(), "--swap-space", 0.5, env=env) as server:
         processes = [root := psutil.Process(server.process.pid), *root.children()]
         for each in processes:

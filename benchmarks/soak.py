@@ -3,20 +3,18 @@
 Exits with 1 if a request fails or hangs, if memory keeps growing, or if a fresh server answers a sample differently.
 """
 
-import argparse
 import collections
 import json
-import os
 import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from benchmarks.timing import RESULTS, save
+from benchmarks.timing import arguments, save
 from tests.support import talker, tiny
 from tests.support.server import serve
 from tests.support.talker import image_part, user
+from tests.support.trees import environment
 
 PATH, CLIENTS, SAMPLE = "/v1/chat/completions", 8, 300
 FLAGS = "-tp 2 --dtype float32 --max-model-len 512 --num-gpu-blocks-override 36 --swap-space 0.004"
@@ -69,11 +67,10 @@ def client(server, number, deadline):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, "soak.json")
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--output", type=Path, default=RESULTS / "soak.json")
     args = parser.parse_args()
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "VLLM_GRAFT_STATE_SLOTS": "24"}
+    env = environment(OMP_NUM_THREADS="1", VLLM_GRAFT_STATE_SLOTS="24")
 
     with serve(talker.checkpoint(), *FLAGS.split(), env=env) as server, ThreadPoolExecutor(CLIENTS) as pool:
         deadline, tenths = time.monotonic() + 60 * args.minutes, []

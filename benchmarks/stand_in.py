@@ -1,8 +1,6 @@
 """One of the platform's four ranks, on an NVIDIA GPU: its flags, the torch forms, and a BI-V100's memory."""
 
 import contextlib
-import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import yaml
 
 from tests.support import shapes
 from tests.support.server import serve
+from tests.support.trees import environment
 
 BI_V100_BYTES = 34_057_748_480
 
@@ -23,7 +22,7 @@ def platform_flags():
 
 @contextlib.contextmanager
 def with_random_weights(shape, *flags, **variables):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    env = environment(**variables)
     with (
         tempfile.TemporaryDirectory() as folder,
         serve(shapes.write_config(shape, folder), "--load-format", "dummy", *flags, env=env) as server,

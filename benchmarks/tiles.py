@@ -1,16 +1,14 @@
 """Times candidate tiles of the Triton attention on this GPU, for the tables in `vllm_graft/devices/`."""
 
-import argparse
 import itertools
 import math
 import multiprocessing
 from dataclasses import astuple
-from pathlib import Path
 
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.cases import decode, prefill
-from benchmarks.timing import RESULTS, device_ms, save
+from benchmarks.timing import arguments, device_ms, save
 from vllm_graft import devices
 from vllm_graft.devices.tiles import Tile
 from vllm_graft.kernels.attention.tiled import Tiled
@@ -43,9 +41,8 @@ def compile_tile(shape, tile):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, "tiles.json")
     parser.add_argument("shapes", nargs="*", default=["whole", "llama-8b", "smollm2"])
-    parser.add_argument("--output", type=Path, default=RESULTS / "tiles.json")
     args = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(min(12, multiprocessing.cpu_count())) as pool:
         pool.starmap(compile_tile, itertools.product(args.shapes, PREFILL_TILES + DECODE_TILES), chunksize=3)

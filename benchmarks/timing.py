@@ -1,5 +1,6 @@
 """Timers, ceilings and the results file that the benchmarks share."""
 
+import argparse
 import functools
 import importlib.metadata
 import json
@@ -11,11 +12,22 @@ from pathlib import Path
 import torch
 
 from vllm_graft import devices
-from vllm_graft.doctor.checks import wall_ms
+from vllm_graft.devices import timing
 
 DEVICE = torch.device(devices.detect().torch_type)
 ON_GPU = DEVICE.type == "cuda"
 RESULTS = Path(__file__).parent / "results"
+
+
+def arguments(description, results):
+    """A parser with `--output`, which by default names that file of `results/`."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--output", type=Path, default=RESULTS / results)
+    return parser
+
+
+def wall_ms(run, repeats):
+    return timing.wall_ms(run, DEVICE, repeats)
 
 
 @functools.cache

@@ -6,9 +6,8 @@ import tempfile
 import torch
 import transformers
 
-from benchmarks.timing import DEVICE
+from benchmarks.timing import DEVICE, wall_ms
 from tests.support import shapes
-from vllm_graft.doctor.checks import wall_ms
 
 
 @torch.inference_mode()
