@@ -126,7 +126,12 @@ def test_the_draft_head_guesses_as_its_reference_does_cold_and_cached(chunk):
         steps.append((plan.work[0], (output := run(plan)).tokens.tolist()))
         return output
 
-    with guessing(3), mock.patch.object(runner, "run", noted):
+    def noted_after(plans, outcome, run_after=runner.run_after):
+        work = plans[0 if outcome.accepted is None else int(outcome.accepted)].work[0]
+        steps.append((work, (output := run_after(plans, outcome)).tokens.tolist()))
+        return output
+
+    with guessing(3), mock.patch.multiple(runner, run=noted, run_after=noted_after):
         answer, again = (tokens_of(generate(llm, [prompt], max_tokens=20))[0] for _ in range(2))
     guessed = [(work.position, tokens[1:]) for work, tokens in steps if work.drafts == 3]
     assert (answer == again, len(guessed) > 20) == (True, True)
