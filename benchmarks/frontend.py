@@ -67,6 +67,7 @@ def prompts(*flags):
             "dense", Path(folder), config=lambda c: c | {"vocab_size": 49152, "max_position_embeddings": 262_144}
         )
         options = ["--tokenizer", SMOLLM, "--chat-template", template, "--load-format", "dummy", *flags]
+        options += ["--num-speculative-tokens", 0]  # so that a chunk is one token
         with serve(folder, *options, env=environment(OMP_NUM_THREADS="1")) as server:
             cold = [prompt_ms(server, conversation(105, seed)) for seed in range(5)]
             grown = [prompt_ms(server, conversation(106, seed))[0] for seed in range(5)]

@@ -1,5 +1,6 @@
 """Sends the platform's workload to one rank's stand-in, and watches its memory. Further flags go to the client."""
 
+import collections
 import json
 import subprocess
 import sys
@@ -16,13 +17,14 @@ _SAMPLE_S = 15
 
 def main():
     parser = arguments(__doc__, "replay.json")
-    (args, flags), memory = parser.parse_known_args(), {"resident MiB": [], "free MiB on the device": []}
+    (args, flags), memory = parser.parse_known_args(), collections.defaultdict(list)
     with one_rank() as server, tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "vllm_graft", "bench", "--url", server.url, "--out", f"{folder}/run.json"]
         client = subprocess.Popen([*command, *flags])
         while client.returncode is None:
-            memory["resident MiB"].append(server.footprint()["MiB"])
-            memory["free MiB on the device"].append(torch.cuda.mem_get_info()[0] >> 20)
+            sample = server.footprint() | {"free MiB on the device": torch.cuda.mem_get_info()[0] >> 20}
+            for name, figure in sample.items():
+                memory[name].append(figure)
             try:
                 client.wait(_SAMPLE_S)
             except subprocess.TimeoutExpired:

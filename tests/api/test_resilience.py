@@ -240,3 +240,11 @@ def test_sigterm_drains(flags):
         os.kill(server.process.pid, signal.SIGTERM)
         assert reply.result().json()["usage"]["completion_tokens"] == 12
         assert_all_end(server, family, 0)
+
+
+@pytest.mark.slow
+def test_a_machine_with_many_cores_gets_few_tokenizer_threads():
+    """Rayon takes this variable for the number of cores."""
+    with serve(talker.checkpoint(), env=environment(RAYON_RS_NUM_CPUS="64")) as server:
+        server.post("/tokenize", {"messages": [user(f"{n} " * 20) for n in range(500)]}).raise_for_status()
+        assert psutil.Process(server.process.pid).num_threads() < 40

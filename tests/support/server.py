@@ -45,9 +45,12 @@ class Server:
         return next(line.partition("Cache: ")[2] for line in self.log.splitlines() if "Cache: " in line)
 
     def footprint(self):
+        """`MiB` is all that is resident. `mapped MiB` is the part that is files, such as libraries, or shared."""
         processes = [root := psutil.Process(self.process.pid), *root.children(recursive=True)]
-        each = [(one.memory_info().rss >> 20, one.num_fds(), one.num_threads()) for one in processes]
-        return dict(zip(("MiB", "files", "threads"), map(sum, zip(*each))))
+        each = [
+            ((m := one.memory_info()).rss >> 20, m.shared >> 20, one.num_fds(), one.num_threads()) for one in processes
+        ]
+        return dict(zip(("MiB", "mapped MiB", "files", "threads"), map(sum, zip(*each))))
 
     def client(self, api_key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=300)

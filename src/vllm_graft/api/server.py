@@ -34,6 +34,7 @@ from vllm_graft.errors import UnsupportedError
 logger = init_logger("vllm.graft")
 
 _WATCH_S = 0.2
+_TOKENIZER_THREADS = 4  # each has a heap of its own, which keeps the most memory that it ever needed
 _ENDPOINTS: dict[str, tuple[Any, Any]] = {
     "/v1/chat/completions": (protocol.ChatRequest, chat),
     "/v1/completions": (protocol.CompletionRequest, completions),
@@ -73,6 +74,7 @@ async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:
     key = os.environ.pop("VLLM_API_KEY", None) or args.api_key
     socket = listener.bind(args.host, args.port)
     gc.freeze()  # as in the engine
+    os.environ.setdefault("RAYON_NUM_THREADS", str(min(_TOKENIZER_THREADS, len(os.sched_getaffinity(0)))))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains first, then calls this
 
     AsyncEngineArgs.from_cli_args(args).create_engine_config()  # or two processes would report a mistake in it
