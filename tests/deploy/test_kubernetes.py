@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import time
 
@@ -67,6 +68,15 @@ def test_apply_gives_the_bi_v100s_deployment(kubectl):
     stored = yaml.safe_load(kubectl("get", "deployment", "vllm-graft", "-o", "yaml").stdout)
     assert stored["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"] == {"iluvatar.com/gpu": "4"}
     assert kubectl("delete", "-k", "deploy").returncode == 0
+
+
+def test_the_manuals_secret_has_the_keys_that_the_pods_read(kubectl):
+    words = re.search(r"^kubectl (create secret .*?[^\\])$", (ROOT / "docs/kubernetes.md").read_text(), re.M | re.S)[1]
+    arguments = subprocess.check_output(f"printf '%s\\n' {words}", shell=True, text=True).split()
+    secret = yaml.safe_load(kubectl(*arguments, "-o", "yaml").stdout)
+    manifests = "".join(path.read_text() for path in ROOT.glob("deploy/**/*.yaml"))
+    wanted = set(re.findall(r"secretKeyRef: {name: (.+), key: (.+)}", manifests))
+    assert {(secret["metadata"]["name"], key) for key in secret["data"]} == wanted
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
