@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
 from tests.support import tiny
 from tests.support.engine import start
@@ -16,6 +17,7 @@ from vllm_graft.errors import GraftError
 
 COMMAND = [sys.executable, "-m", "vllm_graft"]
 slow = pytest.mark.slow
+typed = pytest.mark.skipif(transformers.__version__ < "5", reason="Transformers 4 checks no types in a configuration")
 
 
 def message(*arguments, before=NO_NETWORK, **variables):
@@ -75,7 +77,7 @@ def test_a_broken_file_of_settings(tmp_path, name, text, advice):
         ("vision", "config", lambda stored: stored["text_config"].update(layer_types=["sliding"]), "layer_types"),
         ("vision", "config", lambda stored: stored.update(text_config="none"), "check their values"),
         ("vision", "preprocessor_config", lambda stored: stored.update(image_mean=[0.5]), "image_mean"),
-        ("llama", "config", lambda stored: stored.update(hidden_size=[64]), "check their values"),
+        pytest.param("llama", "config", lambda stored: stored.update(hidden_size=[64]), "check their", marks=typed),
     ],
 )
 def test_a_value_of_the_wrong_type(tmp_path, name, file, change, advice):
