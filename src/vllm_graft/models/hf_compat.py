@@ -64,7 +64,8 @@ def _restore_v4_names(config: Any) -> None:
     if isinstance(rope := getattr(config, "rope_parameters", None), dict):
         rope = dict(rope)
         for name in {"rope_theta", "partial_rotary_factor"} & set(rope):
-            setattr(config, name, float(rope.pop(name)))
+            value = rope.pop(name)
+            setattr(config, name, value and float(value))
         if "mrope_section" in rope:
             rope["type"] = rope["rope_type"] = "mrope"
         config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
