@@ -14,6 +14,7 @@ from tests.support.engine import start
 from tests.support.server import serve
 from tests.support.trees import NO_NETWORK, environment, original_tree, python
 from vllm_graft.errors import GraftError
+from vllm_graft.models.settings_files import reading
 
 COMMAND = [sys.executable, "-m", "vllm_graft"]
 slow = pytest.mark.slow
@@ -86,6 +87,11 @@ def test_a_value_of_the_wrong_type(tmp_path, name, file, change, advice):
     path.write_text(json.dumps(stored))
     with pytest.raises(GraftError, match=advice):
         start(str(tmp_path))
+
+
+def test_a_loaders_own_cause_comes_before_any_guess(tmp_path):
+    with pytest.raises(GraftError, match=r"ImportError: no sentencepiece.*If its JSON"), reading(str(tmp_path)):
+        raise ImportError("no sentencepiece")
 
 
 def test_a_file_of_flags():

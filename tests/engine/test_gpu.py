@@ -59,10 +59,8 @@ def test_loading_leaves_few_holes_in_memory(shape, ranks):
 
 def test_a_step_that_lacks_memory_outside_torch_gets_torchs_reserve(monkeypatch):
     llm, prompts = start(tiny.checkpoint("moe")), [tiny.words(20, 0)]
-    expected, runner = (
-        generate(llm, prompts)[0].outputs[0].token_ids,
-        llm.llm_engine.model_executor.driver_worker.runner,
-    )
+    expected = generate(llm, prompts)[0].outputs[0].token_ids
+    runner = llm.llm_engine.model_executor.driver_worker.runner
     torch.empty(1 << 30, dtype=torch.uint8, device=DEVICE)
     run, reserved = runner.run, torch.cuda.memory_reserved()
 

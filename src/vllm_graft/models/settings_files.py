@@ -40,10 +40,10 @@ def reading(model: str) -> Iterator[None]:
     strict, json.loads = json.loads, loads  # type: ignore[assignment]
     try:
         yield
-    except (GraftError, ValueError, OSError):
+    except (GraftError, ValueError, OSError, MemoryError):
         raise
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise GraftError(f"the JSON files of {model} cannot be used; check their values. {cause}") from error
+        raise GraftError(f"cannot load {model} ({cause}). If its JSON files were edited, check their values") from error
     finally:
         json.loads = strict
