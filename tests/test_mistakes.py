@@ -1,13 +1,14 @@
 """A new user's mistakes each get one message that says what to do, and no traceback."""
 
 import json
+import math
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import transformers
+import torch
 
 from tests.support import tiny
 from tests.support.engine import start
@@ -18,7 +19,6 @@ from vllm_graft.models.settings_files import reading
 
 COMMAND = [sys.executable, "-m", "vllm_graft"]
 slow = pytest.mark.slow
-typed = pytest.mark.skipif(transformers.__version__ < "5", reason="Transformers 4 checks no types in a configuration")
 
 
 def message(*arguments, before=NO_NETWORK, **variables):
@@ -78,10 +78,17 @@ def test_a_broken_file_of_settings(tmp_path, name, text, advice):
         ("vision", "config", lambda stored: stored["text_config"].update(layer_types=["sliding"]), "layer_types"),
         ("vision", "config", lambda stored: stored.update(text_config="none"), "check their values"),
         ("vision", "preprocessor_config", lambda stored: stored.update(image_mean=[0.5]), "image_mean"),
-        pytest.param("llama", "config", lambda stored: stored.update(hidden_size=[64]), "check their", marks=typed),
+        ("llama", "config", lambda stored: stored.update(hidden_size=[64]), "check their values"),
+        ("embedder", "config", lambda stored: stored.update(hidden_size=[64]), "check their values"),
+        ("vision", "config", lambda stored: stored["text_config"].update(num_key_value_heads=0), "num_key_value_heads"),
+        ("vision", "config", lambda stored: stored["text_config"].update(rms_norm_eps=math.nan), "rms_norm_eps"),
+        ("vision", "config", lambda stored: stored["vision_config"].update(patch_size=-16), "patch_size"),
+        ("vision", "preprocessor_config", lambda stored: stored.update(image_mean=[0, math.nan, 0]), "image_mean"),
+        ("vision", "preprocessor_config", lambda stored: stored.update(image_mean=math.inf), "image_mean"),
+        ("vision", "preprocessor_config", lambda stored: stored.update(image_std=0), "image_std"),
     ],
 )
-def test_a_value_of_the_wrong_type(tmp_path, name, file, change, advice):
+def test_a_value_of_the_wrong_type_or_range(tmp_path, name, file, change, advice):
     path = Path(tiny.altered(name, tmp_path), f"{file}.json")
     change(stored := json.loads(path.read_text()))
     path.write_text(json.dumps(stored))
@@ -92,6 +99,11 @@ def test_a_value_of_the_wrong_type(tmp_path, name, file, change, advice):
 def test_a_loaders_own_cause_comes_before_any_guess(tmp_path):
     with pytest.raises(GraftError, match=r"ImportError: no sentencepiece.*If its JSON"), reading(str(tmp_path)):
         raise ImportError("no sentencepiece")
+
+
+def test_a_full_device_is_not_blamed_on_the_files(tmp_path):
+    with pytest.raises(torch.cuda.OutOfMemoryError), reading(str(tmp_path)):
+        raise torch.cuda.OutOfMemoryError
 
 
 def test_a_file_of_flags():

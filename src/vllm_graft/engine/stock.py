@@ -5,6 +5,7 @@ from vllm.worker import worker
 
 from vllm_graft.engine import memory
 from vllm_graft.engine.worker import join_ranks
+from vllm_graft.models import settings_files
 
 
 class Worker(worker.Worker):
@@ -12,6 +13,10 @@ class Worker(worker.Worker):
         self.device = join_ranks(self)
         if self.device.type == "cuda":
             self.init_gpu_memory = torch.cuda.mem_get_info()[0]
+
+    def load_model(self) -> None:
+        with settings_files.reading(self.model_config.model):
+            super().load_model()
 
     def determine_num_available_blocks(self) -> tuple[int, int]:
         if self.device.type == "cuda":

@@ -13,7 +13,7 @@ import PIL.ImageOps
 
 from vllm_graft.errors import UnsupportedError
 from vllm_graft.models.qwen_config import is_qwen3_5
-from vllm_graft.models.settings_files import typed
+from vllm_graft.models.settings_files import Count, typed
 
 MOST_IMAGES = 256  # in a request, unless --limit-mm-per-prompt says otherwise
 MOST_TOKENS = 4096  # for an image, unless --mm-processor-kwargs has max_pixels
@@ -61,11 +61,18 @@ def rotary_positions(start: int, count: int, shift: int, images: Sequence[Image]
 class Preprocessing:
     """What we take from preprocessor_config.json."""
 
-    size: dict[str, int | None] = field(default_factory=dict)
-    min_pixels: int = 0
-    max_pixels: int = 0
+    size: dict[str, Count | None] = field(default_factory=dict)
+    min_pixels: Count = 0
+    max_pixels: Count = 0
     image_mean: float | tuple[float, float, float] = 0.5
     image_std: float | tuple[float, float, float] = 0.5
+
+    def __post_init__(self) -> None:
+        """Not as bounds in the types: msgspec 0.23 crashes on a union of a bounded float and a tuple."""
+        if not np.isfinite(self.image_mean).all():
+            raise ValueError("image_mean must be finite")
+        if not (np.isfinite(self.image_std) & np.greater(self.image_std, 0)).all():
+            raise ValueError("image_std must be finite and above 0")
 
 
 @dataclass(frozen=True)

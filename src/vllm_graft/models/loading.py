@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader.loader import DefaultModelLoader
 
 from vllm_graft.errors import UnsupportedError
 from vllm_graft.kernels.ops import Ops
-from vllm_graft.models import qwen_vision, zoo_ops
+from vllm_graft.models import qwen_vision, settings_files, zoo_ops
 from vllm_graft.models.checkpoint import Checkpoint, RandomCheckpoint
 from vllm_graft.models.images import ImageRules
 from vllm_graft.models.interface import Model
@@ -24,7 +24,8 @@ def load_model(configs: dict[str, Any], device: torch.device, ops: Ops) -> Model
     block_size = configs["cache_config"].block_size
     if not is_qwen3_5(model.hf_config):
         names = [f"{name}_config" for name in ("model", "load", "device", "parallel", "scheduler", "lora", "cache")]
-        module = get_model(**{name: configs[name] for name in names})
+        with settings_files.reading(model.model):
+            module = get_model(**{name: configs[name] for name in names})
         zoo_ops.install(module, ops)
         return ZooModel(module, block_size)
 

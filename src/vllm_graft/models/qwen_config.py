@@ -7,7 +7,7 @@ import torch
 from transformers import PretrainedConfig
 
 from vllm_graft.errors import UnsupportedError
-from vllm_graft.models.settings_files import typed
+from vllm_graft.models.settings_files import Count, Positive, Size, typed
 
 MODEL_TYPES = {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 ARCHITECTURES = {f"Qwen3_5{kind}For{task}" for kind in ("", "Moe") for task in ("CausalLM", "ConditionalGeneration")}
@@ -15,41 +15,41 @@ ARCHITECTURES = {f"Qwen3_5{kind}For{task}" for kind in ("", "Moe") for task in (
 
 @dataclass(frozen=True)
 class Text:
-    vocab_size: int
-    hidden_size: int
+    vocab_size: Size
+    hidden_size: Size
     layer_types: list[Literal["full_attention", "linear_attention"]]
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    linear_num_key_heads: int
-    linear_num_value_heads: int
-    linear_key_head_dim: int
-    linear_value_head_dim: int
-    max_position_embeddings: int
-    rope_theta: float
-    linear_conv_kernel_dim: int = 4
-    partial_rotary_factor: float = 0.25
-    mrope_section: tuple[int, int, int] = (11, 11, 10)
-    rms_norm_eps: float = 1e-6
+    num_attention_heads: Size
+    num_key_value_heads: Size
+    head_dim: Size
+    linear_num_key_heads: Size
+    linear_num_value_heads: Size
+    linear_key_head_dim: Size
+    linear_value_head_dim: Size
+    max_position_embeddings: Size
+    rope_theta: Positive
+    linear_conv_kernel_dim: Size = 4
+    partial_rotary_factor: Positive = 0.25
+    mrope_section: tuple[Count, Count, Count] = (11, 11, 10)
+    rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    intermediate_size: int = 0
-    num_experts: int = 0
-    num_experts_per_tok: int = 0
-    moe_intermediate_size: int = 0
-    shared_expert_intermediate_size: int = 0
+    intermediate_size: Count = 0
+    num_experts: Count = 0
+    num_experts_per_tok: Count = 0
+    moe_intermediate_size: Count = 0
+    shared_expert_intermediate_size: Count = 0
 
 
 @dataclass(frozen=True)
 class Tower:
-    depth: int
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    out_hidden_size: int
-    num_position_embeddings: int
-    patch_size: int
-    temporal_patch_size: int
-    spatial_merge_size: int
+    depth: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_heads: Size
+    out_hidden_size: Size
+    num_position_embeddings: Size
+    patch_size: Size
+    temporal_patch_size: Size
+    spatial_merge_size: Size
 
 
 class QwenConfig(PretrainedConfig):

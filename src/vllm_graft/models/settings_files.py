@@ -4,13 +4,17 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+import torch
 
 from vllm_graft.errors import GraftError
 
 T = TypeVar("T")
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]  # finite in float32 too; NaN meets no bound
 _NAMES = "config", "generation_config", "tokenizer_config", "preprocessor_config", "special_tokens_map"
 
 
@@ -24,8 +28,8 @@ def typed(stored: dict[str, Any], kind: type[T], file: str) -> T:
 
 @contextlib.contextmanager
 def reading(model: str) -> Iterator[None]:
-    """Around Transformers' loaders. They refuse a byte order mark, take some broken files for missing ones, and meet a
-    value of the wrong type with an error of any kind."""
+    """Around the loaders of Transformers and vLLM. They refuse a byte order mark, take some broken files for missing
+    ones, and meet a value of the wrong type with an error of any kind."""
     for path in filter(Path.is_file, (Path(model, f"{name}.json") for name in _NAMES)):
         try:
             stored = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -40,7 +44,7 @@ def reading(model: str) -> Iterator[None]:
     strict, json.loads = json.loads, loads  # type: ignore[assignment]
     try:
         yield
-    except (GraftError, ValueError, OSError, MemoryError):
+    except (GraftError, ValueError, OSError, MemoryError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
