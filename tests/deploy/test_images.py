@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import pytest
 import yaml
 
 from tests.support import talker
+from tests.support.server import stop
 from tests.support.trees import ROOT, original_tree
 from vllm_graft.cli import main
 
@@ -69,11 +69,7 @@ def running(image, command, log, *options):
             time.sleep(0.5)
         yield ["nsenter", "--net", f"--target={process.pid}"]
     finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        stop(process)
 
 
 def conformance(beside, *arguments):

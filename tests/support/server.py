@@ -104,11 +104,16 @@ def serve(*arguments, command=MODULE, env=None, cwd=None):
             print(server.log[-6000:])
             raise
         finally:
-            server.process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                server.process.wait(20)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.process.pid, signal.SIGKILL)
+            stop(server.process)
+
+
+def stop(process):
+    """Ends a process that leads a session, and then whatever it left."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(20)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def assert_answers(server):

@@ -114,12 +114,7 @@ def checkpoint():
 
     text = tiny.QWEN | tiny.EXPERTS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     text |= {"vocab_size": len(tokenizer) + 40, "max_position_embeddings": 262_144, "linear_num_value_heads": 4}
-    marks = {
-        "image_token_id": tiny.IMAGE,
-        "vision_start_token_id": tiny.IMAGE_START,
-        "vision_end_token_id": tiny.IMAGE_END,
-    }
-    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tiny.TOWER | {"depth": 1}, **marks)
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tiny.TOWER | {"depth": 1}, **tiny.MARKS)
     model = transformers.Qwen3_5MoeForConditionalGeneration(config)
     head = _overfit_head(model, _overfit(model, examples))
     model.generation_config.update(do_sample=True, temperature=0.6, top_k=20, top_p=0.8)

@@ -18,6 +18,7 @@ from tests.support.draft_head import DraftHead
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 END_OF_TEXT, TURN, TURN_END, IMAGE_START, IMAGE_END, IMAGE = range(256, 262)
+MARKS = {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
 VOCABULARY = 301  # wider than the tokenizer, and not a multiple of any number of ranks
 
 _COMMON = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 32768}
@@ -107,8 +108,7 @@ def _build(name):
         return transformers.Qwen3_5ForCausalLM(config)
     if name == "moe":
         return transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**QWEN, **EXPERTS))
-    marks = {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
-    config = transformers.Qwen3_5MoeConfig(text_config=QWEN | EXPERTS, vision_config=TOWER, video_token_id=300, **marks)
+    config = transformers.Qwen3_5MoeConfig(text_config=QWEN | EXPERTS, vision_config=TOWER, video_token_id=300, **MARKS)
     return transformers.Qwen3_5MoeForConditionalGeneration(config)
 
 
