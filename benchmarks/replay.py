@@ -15,10 +15,10 @@ from benchmarks.timing import arguments, save
 _SAMPLE_S = 15
 
 
-def main():
-    parser = arguments(__doc__, "replay.json")
-    (args, flags), memory = parser.parse_known_args(), collections.defaultdict(list)
-    with one_rank() as server, tempfile.TemporaryDirectory() as folder:
+def replay(server, flags):
+    """Returns the figures and the client's exit status."""
+    memory = collections.defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "vllm_graft", "bench", "--url", server.url, "--out", f"{folder}/run.json"]
         client = subprocess.Popen([*command, *flags])
         while client.returncode is None:
@@ -32,9 +32,17 @@ def main():
             except KeyboardInterrupt:  # the client got it too, and keeps what it has measured
                 client.wait()
         run = json.loads(Path(folder, "run.json").read_text())
-        found = {"cache": server.cache, "retried steps": server.log.count("A step failed (")}
-    save(args.output, found | {name: run[name] for name in ("workload", "summary")} | {f"every {_SAMPLE_S} s": memory})
-    sys.exit(client.returncode)
+    found = {"cache": server.cache, "retried steps": server.log.count("A step failed (")}
+    found |= {name: run[name] for name in ("workload", "summary")}
+    return found | {f"every {_SAMPLE_S} s": memory, "at the end": server.footprint()}, client.returncode
+
+
+def main():
+    args, flags = arguments(__doc__, "replay.json").parse_known_args()
+    with one_rank() as server:
+        found, status = replay(server, flags)
+    save(args.output, found)
+    sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -41,3 +41,10 @@ def one_rank():
         yield server
     del ballast
     torch.cuda.empty_cache()
+
+
+def tenth_of_a_rank():
+    """Four layers. The device caches as many tokens and states as `one_rank` does on an H100."""
+    cache = ["--num-gpu-blocks-override", 33_035, "--swap-space", 0.4]
+    variables = {"VLLM_GRAFT_STATE_SLOTS": "186", "VLLM_GRAFT_TRITON": "0"}
+    return with_random_weights("tenth", *platform_flags(), *cache, **variables)

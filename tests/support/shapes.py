@@ -39,6 +39,7 @@ _SHARED_OUT = ["vocab_size", "num_attention_heads", "linear_num_key_heads", "lin
 _SHARED_OUT += ["moe_intermediate_size", "shared_expert_intermediate_size"]
 # "rank" has the text shapes of one of four ranks, but the whole vision tower.
 SHAPES = {"whole": _TEXT, "rank": _TEXT | {name: _TEXT[name] // 4 for name in _SHARED_OUT} | {"num_key_value_heads": 1}}
+SHAPES["tenth"] = SHAPES["rank"] | {"num_hidden_layers": 4}
 SHAPES["27b"] = {name: value for name, value in _TEXT.items() if "expert" not in name and "moe" not in name} | {
     "hidden_size": 5120,
     "num_hidden_layers": 64,
