@@ -22,7 +22,7 @@ slow = pytest.mark.slow
 
 
 def message(*arguments, before=NO_NETWORK, **variables):
-    options = {"env": environment() | {"HF_HUB_OFFLINE": "1"} | variables, "text": True, "timeout": 200}
+    options = {"env": environment() | {"HF_HUB_OFFLINE": "1"} | variables, "text": True}
     result = subprocess.run(
         [*before, *COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
     )

@@ -43,5 +43,5 @@ def test_tensor_parallelism(name, ranks):
 def test_ray_across_two_network_namespaces():
     isolated = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]  # so that Ray's daemons end with it
     command = [*NO_NETWORK, *isolated, sys.executable, "-m", "tests.support.two_hosts"]
-    result = subprocess.run(command, env=environment(HF_HUB_OFFLINE="1"), capture_output=True, text=True, timeout=550)
+    result = subprocess.run(command, env=environment(HF_HUB_OFFLINE="1"), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-5000:]

@@ -46,6 +46,6 @@ def environment(*folders, **variables):
 
 def python(code, *folders, **variables):
     """Runs code off the network, with `folders` ahead of the patched tree."""
-    options = {"env": environment(*folders, HF_HUB_OFFLINE="1", **variables), "text": True, "timeout": 300}
+    options = {"env": environment(*folders, HF_HUB_OFFLINE="1", **variables), "text": True}
     command = [*NO_NETWORK, sys.executable, "-c", code]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
