@@ -3,8 +3,6 @@
 import json
 import math
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,24 +10,13 @@ import torch
 
 from tests.support import tiny
 from tests.support.engine import start
+from tests.support.exits import message
 from tests.support.server import serve
-from tests.support.trees import NO_NETWORK, environment, original_tree, python
+from tests.support.trees import environment, original_tree, python
 from vllm_graft.errors import GraftError
 from vllm_graft.models.settings_files import reading
 
-COMMAND = [sys.executable, "-m", "vllm_graft"]
 slow = pytest.mark.slow
-
-
-def message(*arguments, before=NO_NETWORK, **variables):
-    options = {"env": environment() | {"HF_HUB_OFFLINE": "1"} | variables, "text": True}
-    result = subprocess.run(
-        [*before, *COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
-    )
-    assert (result.returncode, "Traceback" in result.stdout) == (1, False), result.stdout
-    lines = [line for line in result.stdout.splitlines() if "vllm-graft: " in line or "Stopping: " in line]
-    assert len(lines) == 1, result.stdout
-    return lines[0]
 
 
 @slow

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support import talker, tiny
+from tests.support.exits import assert_quiet
 from tests.support.faults.sitecustomize import CRASHES, RAISES, SLEEPS
 from tests.support.server import serve
 from tests.support.talker import SUM, SUM_ANSWER, image_part, painted, user
@@ -113,6 +114,7 @@ def test_sigterm_drains(flags):
         os.kill(server.process.pid, signal.SIGTERM)
         assert reply.result().json()["usage"]["completion_tokens"] == 12
         assert_all_end(server, family, 0)
+        assert_quiet(server.log)
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import gc
 import logging
 import multiprocessing
 import os
@@ -28,6 +27,7 @@ from vllm_graft.api.formats import REASONING_PARSERS
 from vllm_graft.api.guard import MOST_HEADER_BYTES, Guard
 from vllm_graft.api.service import Service
 from vllm_graft.engine.executors import die
+from vllm_graft.engine.heap import freeze_imports
 from vllm_graft.engine.logs import plain_errors
 from vllm_graft.errors import UnsupportedError
 
@@ -73,7 +73,7 @@ async def _run(args: Any, uvicorn_options: dict[str, Any]) -> None:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     key = os.environ.pop("VLLM_API_KEY", None) or args.api_key
     socket = listener.bind(args.host, args.port)
-    gc.freeze()  # as in the engine
+    freeze_imports()
     os.environ.setdefault("RAYON_NUM_THREADS", str(min(_TOKENIZER_THREADS, len(os.sched_getaffinity(0)))))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains first, then calls this
 

@@ -1,6 +1,5 @@
 """Puts our workers into vLLM's GPU executors, whatever the device, and watches over their processes."""
 
-import atexit
 import logging
 import os
 import threading
@@ -8,9 +7,11 @@ import time
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import wait
+from multiprocessing.util import Finalize, is_exiting
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from vllm.executor.multiproc_worker_utils import JOIN_TIMEOUT_S, WorkerMonitor
 from vllm.logger import init_logger
 from vllm.utils import cuda_device_count_stateless
 
@@ -35,6 +36,17 @@ def prepare_processes(_original: object, executor: Any) -> None:
     ranks = executor.parallel_config.world_size
     if executor.device_config.device_type == "cuda" and (cards := cuda_device_count_stateless()) < ranks:
         raise UnsupportedError(f"-tp {ranks} needs {ranks} cards, and this machine shows {cards}")
+    # Before queues close, at priority 10. In a child process, atexit would come only after the ranks have been ended.
+    Finalize(None, _stand_down, exitpriority=20)
+
+
+def _stand_down() -> None:
+    """Python ends the ranks at exit. vLLM would report their death, or start a thread and wait for it for ever."""
+    for monitor in threading.enumerate():
+        if isinstance(monitor, WorkerMonitor):
+            if monitor._close:  # already shut down, but a thread may have yet to read that from its queue
+                monitor.result_handler.join(JOIN_TIMEOUT_S)
+            monitor._close = True
 
 
 def first_rank(executor: Any) -> Any:
@@ -50,8 +62,6 @@ def watch_ranks(executor: Any) -> None:
         watch = threading.Thread(target=_watch_actors, args=(weakref.ref(executor),))
     else:
         watch = threading.Thread(target=_watch_processes, args=([worker.process for worker in executor.workers],))
-        # Python ends the ranks itself at exit. vLLM's own shutdown would then start a thread, and wait for it for ever.
-        atexit.register(setattr, executor.worker_monitor, "_close", True)
     watch.daemon = True
     watch.start()
 
@@ -60,7 +70,7 @@ def _watch_processes(processes: list[Any]) -> None:
     ended = wait([process.sentinel for process in processes])
     rank, process = next((rank, process) for rank, process in enumerate(processes, 1) if process.sentinel in ended)
     process.join(2)
-    if process.exitcode != 0 and threading.main_thread().is_alive():  # at exit, Python itself terminates them
+    if process.exitcode != 0 and not is_exiting():  # at exit, Python itself terminates them
         die(f"rank {rank} died with exit code {process.exitcode}")
 
 

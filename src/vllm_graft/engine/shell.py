@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import copy
-import gc
 import itertools
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +24,7 @@ from vllm_graft.engine.config import takes_own_engine
 from vllm_graft.engine.drafter import Drafter
 from vllm_graft.engine.executors import first_rank, watch_ranks
 from vllm_graft.engine.guide import Vocabulary, extras_of, grammar_of
+from vllm_graft.engine.heap import freeze_imports
 from vllm_graft.engine.prefix_cache import PrefixCache
 from vllm_graft.engine.request import Request
 from vllm_graft.engine.scheduler import Scheduler
@@ -48,7 +48,7 @@ def new_engine(cls: type, **arguments: Any) -> object:
 class Engine(LLMEngine):
     def __init__(self, executor_class: type, log_stats: bool, stat_loggers: Any = None, **arguments: Any) -> None:
         if serves := arguments.get("usage_context") == UsageContext.OPENAI_API_SERVER:
-            gc.freeze()  # or each full collection walks all that was imported, for a tenth of a second
+            freeze_imports()
         configs = {f"{name}_config": arguments[f"{name}_config"] for name in [*_CONFIGS, "observability"]}
         for name, config in configs.items():
             setattr(self, name, config)

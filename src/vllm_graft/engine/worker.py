@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from tqdm import tqdm
 from vllm import distributed
 from vllm.logger import init_logger
 from vllm.model_executor import set_random_seed
@@ -41,6 +42,7 @@ def join_ranks(worker: Any) -> torch.device:
         logger.warning("%s", change)
     if parent := multiprocessing.parent_process():  # a killed parent must not leave the device occupied
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a terminated process would leave behind
     count, rendezvous = worker.parallel_config.world_size, worker.distributed_init_method
     meet(rendezvous, worker.rank, count, kind.collectives, own_address())
     distributed.init_distributed_environment(count, worker.rank, rendezvous, worker.local_rank, kind.collectives)
