@@ -23,6 +23,12 @@ MODES = [
     pytest.param(["-tp", 2], id="tp2, engine process", marks=[pytest.mark.slow, pytest.mark.xdist_group("tp2 a")]),
     pytest.param(["-tp", 2, IN_PROCESS], id="tp2", marks=pytest.mark.xdist_group("tp2 b")),
 ]
+LATE_TO_REPORT = """
+import time
+from vllm import LLMEngine
+
+LLMEngine.is_tracing_enabled = lambda self: bool(time.sleep(3))  # between the question and its answer
+"""
 
 
 def faulty_server(*flags):
@@ -123,3 +129,10 @@ def test_a_machine_with_many_cores_gets_few_tokenizer_threads():
     with serve(talker.checkpoint(), env=environment(RAYON_RS_NUM_CPUS="64")) as server:
         server.post("/tokenize", {"messages": [user(f"{n} " * 20) for n in range(500)]}).raise_for_status()
         assert psutil.Process(server.process.pid).num_threads() < 40
+
+
+@pytest.mark.slow
+def test_a_start_whose_report_comes_too_late(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LATE_TO_REPORT)
+    with serve(talker.checkpoint(), env=environment(tmp_path, VLLM_RPC_TIMEOUT="1000")) as server:
+        assert answer(server) == SUM_ANSWER

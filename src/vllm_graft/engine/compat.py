@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -70,6 +71,16 @@ def only_safetensors(original: Callable[..., Any], loader: Any, model: str, *arg
 
 async def wait_for_heartbeats(original: Callable[..., Any], client: Any, timeout: int) -> None:
     await original(client, timeout=None)
+
+
+async def wait_for_start(original: Callable[..., Any], client: Any, socket: Any) -> Any:
+    """The engine answers once, perhaps to a socket that has just timed out. Its heartbeats begin after that."""
+    try:
+        return await original(client, socket)
+    except TimeoutError:
+        if not await client.heartbeat_socket.poll(timeout=0):
+            raise
+        return SimpleNamespace(tracing_enabled=client.tracing_flag)
 
 
 def memory_in_use(original: Callable[[Any], float], profiler: Any) -> float:
