@@ -87,9 +87,14 @@ def test_a_model_that_cannot_work_is_refused_by_name(tmp_path, change, named):
 
 @pytest.mark.floor
 @pytest.mark.parametrize("name", ["llama", "vision"])
-def test_bfloat16_on_a_cpu_stays_close_to_float32(name):
-    folder, prompt = tiny.checkpoint(name), tiny.words(100, 0)
-    (output,) = generate(start(folder, dtype="bfloat16"), [prompt], prompt_logprobs=0)
-    ours = torch.tensor(own_logprobs(prompt[1:], output.prompt_logprobs[1:]))
-    assert output.outputs[0].finish_reason == "length"
-    assert (ours - torch.tensor(oracle.prompt_logprobs(folder, prompt, "float32"))).abs().mean() < 0.1
+def test_bfloat16_on_a_cpu_errs_like_transformers(name):
+    """Several prompts, since the error of a mixture of experts varies twofold from one to the next."""
+    folder, prompts = tiny.checkpoint(name), [tiny.words(100, seed) for seed in range(6)]
+    outputs = generate(start(folder, dtype="bfloat16"), prompts, prompt_logprobs=0)
+    ours = torch.tensor([own_logprobs(each.prompt_token_ids[1:], each.prompt_logprobs[1:]) for each in outputs])
+    exact, theirs = (
+        torch.tensor([oracle.prompt_logprobs(folder, prompt, dtype) for prompt in prompts])
+        for dtype in ("float32", "bfloat16")
+    )
+    assert {output.outputs[0].finish_reason for output in outputs} == {"length"}
+    assert (ours - exact).abs().mean() < 1.5 * (theirs - exact).abs().mean()
