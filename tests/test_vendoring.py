@@ -51,6 +51,11 @@ def test_it_comes_from_the_configured_index_with_progress(index, tmp_path, capsy
     assert "100%" in capsys.readouterr().err
 
 
+def test_a_release_for_another_python_is_still_unpacked(index, sdist, tmp_path):
+    sdist.with_name("index.html").write_text(f'<a href="{sdist.name}" data-requires-python="&lt;3.9">{sdist.name}</a>')
+    assert (vendoring.vendor("0.6.3", tmp_path / "trees") / "x.py").exists()
+
+
 def test_a_local_file_needs_no_index_and_the_next_start_needs_neither(sdist, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     tree = vendoring.vendor("0.6.3", tmp_path / "trees", sdist)

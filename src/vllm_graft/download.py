@@ -44,7 +44,10 @@ def _finder(project: str) -> PackageFinder:
     client: Any = PyPIClient(
         trusted_hosts=trusted, verify=settings.get("cert", True), proxy=settings.get("proxy"), timeout=60
     )
-    finder = PackageFinder(client, index_urls=[main_index] if main_index else [], no_binary=[project])
+    # The release is unpacked, never installed, so the Python versions that it names do not count.
+    finder = PackageFinder(
+        client, index_urls=[main_index] if main_index else [], no_binary=[project], ignore_compatibility=True
+    )
     for url in settings.get("extra-index-url", "").split():
         finder.add_index_url(url)
     client.auth = MultiDomainBasicAuth(prompting=False, index_urls=[source["url"] for source in finder.sources])
