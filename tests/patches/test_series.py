@@ -101,6 +101,12 @@ SYMPTOMS = {
             assert server.post("/v1/completions", {"prompt": SLEEPS, "max_tokens": 1}).status_code == 200""",
     "torch_experts": "like_transformers('mixtral')",
     "torch_ops": "like_transformers('gemma2')",
+    "tuple_index": """
+        import warnings
+        warnings.filterwarnings("error", "Using a non-tuple sequence")
+        as_published = {"hidden_size": 64, "vocab_size": tiny.VOCABULARY}
+        llm = start(tiny.altered("fuyu", pathlib.Path(tempfile.mkdtemp()), config=lambda config: config | as_published))
+        assert_like_transformers(llm, tiny.checkpoint("fuyu"), TEXTS[3:5])""",
     "tune_tiles": """
         os.environ["VLLM_GRAFT_TRITON"] = "1"
         import dataclasses
