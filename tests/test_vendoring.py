@@ -4,10 +4,12 @@ import http.server
 import io
 import json
 import os
+import ssl
 import tarfile
 import threading
 
 import pytest
+import trustme
 
 from vllm_graft import vendoring
 from vllm_graft.errors import GraftError
@@ -30,14 +32,20 @@ def sdist(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def index(sdist, tmp_path, monkeypatch):
-    """Serves that folder, and names it in pip's configuration file."""
+def index(sdist, tmp_path, monkeypatch, request):
+    """Serves that folder, and names it in pip's configuration file. Over HTTPS its authority is `ca.pem`."""
+    scheme = getattr(request, "param", "http")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "index")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        if scheme == "https":
+            authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+            authority.issue_cert("127.0.0.1").configure_cert(tls)
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         for name in [name for name in os.environ if name.startswith("PIP_")]:
             monkeypatch.delenv(name)
-        settings = f"[global]\nindex-url = http://127.0.0.1:{server.server_port}/simple\nextra-index-url =\n"
+        settings = f"[global]\nindex-url = {scheme}://127.0.0.1:{server.server_port}/simple\nextra-index-url =\n"
         (tmp_path / "pip.conf").write_text(settings)
         monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
         yield
@@ -53,6 +61,19 @@ def test_it_comes_from_the_configured_index_with_progress(index, tmp_path, capsy
 
 def test_a_release_for_another_python_is_still_unpacked(index, sdist, tmp_path):
     sdist.with_name("index.html").write_text(f'<a href="{sdist.name}" data-requires-python="&lt;3.9">{sdist.name}</a>')
+    assert (vendoring.vendor("0.6.3", tmp_path / "trees") / "x.py").exists()
+
+
+@pytest.mark.parametrize("index", ["https"], indirect=True)
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_a_private_authority_is_trusted_once_pip_names_it(index, tmp_path, monkeypatch):
+    with pytest.raises(GraftError, match="CERTIFICATE_VERIFY_FAILED"):
+        vendoring.vendor("0.6.3", tmp_path / "trees")
+    monkeypatch.setenv("PIP_CERT", str(tmp_path / "absent.pem"))
+    with pytest.raises(GraftError, match=r"absent\.pem"):
+        vendoring.vendor("0.6.3", tmp_path / "trees")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PIP_CERT", "~/ca.pem")
     assert (vendoring.vendor("0.6.3", tmp_path / "trees") / "x.py").exists()
 
 

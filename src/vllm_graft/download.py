@@ -3,6 +3,7 @@
 import ast
 import io
 import os
+import ssl
 import subprocess
 import sys
 from typing import Any
@@ -41,9 +42,8 @@ def _finder(project: str) -> PackageFinder:
     main_index = settings.get("index-url") or os.environ.get("UV_DEFAULT_INDEX")
     offline = settings.get("no-index", "0").lower() in ("1", "true", "yes", "on")
     trusted = settings.get("trusted-host", "").split()
-    client: Any = PyPIClient(
-        trusted_hosts=trusted, verify=settings.get("cert", True), proxy=settings.get("proxy"), timeout=60
-    )
+    verify = _authorities(settings["cert"]) if settings.get("cert") else True
+    client: Any = PyPIClient(trusted_hosts=trusted, verify=verify, proxy=settings.get("proxy"), timeout=60)
     # The release is unpacked, never installed, so the Python versions that it names do not count.
     finder = PackageFinder(
         client, index_urls=[main_index] if main_index else [], no_binary=[project], ignore_compatibility=True
@@ -56,6 +56,17 @@ def _finder(project: str) -> PackageFinder:
     for url in settings.get("find-links", "").split():
         finder.add_find_links(url)
     return finder
+
+
+def _authorities(cert: str) -> ssl.SSLContext:
+    """pip's `cert` is a bundle of certificates or a folder of them."""
+    path = os.path.expanduser(cert)
+    try:
+        if os.path.isdir(path):
+            return ssl.create_default_context(capath=path)
+        return ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise OSError(f"pip's cert {cert} holds no readable certificate ({error})") from error
 
 
 def _pip_settings() -> dict[str, str]:
