@@ -38,8 +38,7 @@ def test_an_embedding_model_runs_on_vllms_own_runner():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM would profile with an image processor, which it lacks")
 def test_a_multimodal_model_of_vllms_decodes_on_its_own_runner(tmp_path):
-    folder, as_published = tiny.checkpoint("fuyu"), {"hidden_size": 64, "vocab_size": tiny.VOCABULARY}
-    llm = start(tiny.altered("fuyu", tmp_path, config=lambda config: config | as_published))
+    folder, llm = tiny.checkpoint("fuyu"), start(tiny.published_fuyu(tmp_path))
     assert type(llm.llm_engine).__name__ == "LLMEngine"
     assert_like_transformers(llm, folder, TEXTS[:6])
     assert len(generate(llm, [TEXTS[4][0]], n=2, temperature=1)[0].outputs) == 2  # copies a block

@@ -47,6 +47,12 @@ SYMPTOMS = {
         os.mkdir(folder + "/sphinx")
         import vllm.entrypoints.openai.protocol, vllm.platforms.cuda
         assert "sphinx" not in sys.modules""",
+    "no_step_dump": """
+        llm = start(tiny.published_fuyu(pathlib.Path(tempfile.mkdtemp())))
+        llm.llm_engine.model_executor.driver_worker.model_runner.model.forward = lambda **inputs: 1 / 0
+        with mock.patch("builtins.open", mock.mock_open()) as opened, pytest.raises(ZeroDivisionError):
+            generate(llm, [TEXTS[4][0]])
+        opened().write.assert_not_called()""",
     "no_usage_stats": "from vllm.usage.usage_lib import is_usage_stats_enabled as enabled; assert not enabled()",
     "old_torch": "import vllm.worker.model_runner",
     "one_worker": "like_transformers('llama')",
@@ -104,8 +110,7 @@ SYMPTOMS = {
     "tuple_index": """
         import warnings
         warnings.filterwarnings("error", "Using a non-tuple sequence")
-        as_published = {"hidden_size": 64, "vocab_size": tiny.VOCABULARY}
-        llm = start(tiny.altered("fuyu", pathlib.Path(tempfile.mkdtemp()), config=lambda config: config | as_published))
+        llm = start(tiny.published_fuyu(pathlib.Path(tempfile.mkdtemp())))
         assert_like_transformers(llm, tiny.checkpoint("fuyu"), TEXTS[3:5])""",
     "tune_tiles": """
         os.environ["VLLM_GRAFT_TRITON"] = "1"

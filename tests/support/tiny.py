@@ -156,6 +156,11 @@ def altered(name, folder, tensors=None, config=None):
     return str(folder)
 
 
+def published_fuyu(folder):
+    """vLLM reads two sizes from the top of the config, where the published one has them. It takes its own runner."""
+    return altered("fuyu", folder, config=lambda config: config | {"hidden_size": 64, "vocab_size": VOCABULARY})
+
+
 def _split_experts(tensors):
     for key in [key for key in tensors if key.endswith("experts.gate_up_proj")]:
         base = key.removesuffix("gate_up_proj")

@@ -1,5 +1,6 @@
 """What is settled and what is refused at start-up, and that none of it happens with the variable unset."""
 
+import logging
 import socket
 from unittest import mock
 
@@ -125,11 +126,23 @@ def test_calls_out(switched_on, monkeypatch):
         connector.fetch_image("http://127.0.0.1/a.png")
 
 
-def test_the_variable_picks_the_runner(tiny, switched_on, monkeypatch):
+@pytest.fixture
+def llm(tiny, switched_on, monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setattr("vllm.usage.usage_lib._USAGE_STATS_ENABLED", False)
-    llm = start(tiny, enforce_eager=True)
+    return start(tiny, enforce_eager=True)
+
+
+def test_the_variable_picks_the_runner(llm, tiny, switched_on):
     assert type(runner_of(llm)).__name__ == ("AscendRunner" if switched_on else "NPUModelRunner")
     assert tokens(llm, [words(70)]) == [greedy(tiny, words(70))]
     if not switched_on:  # the plugin's own runner reads it, so it is not refused
         assert generate(llm, [words(3)], bad_words=["no"])[0].finished
+
+
+def test_a_failed_step_logs_nothing_that_clients_sent(llm, switched_on, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    monkeypatch.setattr(runner_of(llm), "execute_model", mock.Mock(side_effect=ZeroDivisionError))
+    with pytest.raises(ZeroDivisionError):
+        generate(llm, [words(9)], stop="a secret")
+    assert ("a secret" in caplog.text) != switched_on

@@ -21,6 +21,10 @@ SYMPTOMS = {
     "engine_config": ("test_config.py::test_a_flag_is_refused_by_name[LoRA]", "DID NOT RAISE"),
     "forward_context": (GREEDY, "'ForwardContext' object has no attribute"),
     "no_calls_out": ("test_config.py::test_calls_out[on]", "is_usage_stats_enabled"),
+    "no_step_dump": (
+        "test_config.py::test_a_failed_step_logs_nothing_that_clients_sent[on]",
+        "Dumping scheduler output",
+    ),
     "npu_streams": (GREEDY, "torch.cuda.Stream"),
     "private_ranks": ("test_config.py::test_the_ranks_address[on]", "assert True != True"),
     "request_state": (GREEDY, "UvaBuffer"),
