@@ -46,14 +46,18 @@ def debian(tmp_path_factory):
         output("buildah", "rmi", "--all", "--force")
 
 
-def pip_of_this_machine():
-    """Arguments that let a build use the certificates and the local wheels that pip uses here."""
-    settings = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
-    settings |= {name: os.environ[name] for name in ("SSL_CERT_FILE",) if name in os.environ}
+def with_this_machines_pip(base):
+    """Arguments that let a build use the certificates and the local wheels that pip uses here.
+
+    The variables go into a base, since buildah 1.28 keeps those of `build --env` from RUN.
+    """
+    settings = {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_FILE"))}
+    container = output("buildah", "from", "--pull-never", base)
+    for name, value in settings.items():
+        output("buildah", "config", f"--env={name}={value}", container)
+    output("buildah", "commit", "--rm", container, f"{base}-pip")
     paths = {value for value in settings.values() if value.startswith("/") and Path(value).exists()}
-    return [f"--env={name}={value}" for name, value in settings.items()] + [
-        f"--volume={path}:{path}:ro" for path in paths
-    ]
+    return [f"--build-arg=BASE={base}-pip", "--pull-never", *(f"--volume={path}:{path}:ro" for path in paths)]
 
 
 @contextlib.contextmanager
@@ -78,7 +82,7 @@ def conformance(beside, *arguments):
 
 
 def test_the_dockerfile_on_a_base_without_vllm(debian, tmp_path):
-    arguments = [f"--build-arg=BASE={debian}", "--pull-never", *pip_of_this_machine()]
+    arguments = with_this_machines_pip(debian)
     output(ROOT / "scripts/build-image", "cpu", *arguments, env=os.environ | {"BUILDER": "buildah"})
     config = json.loads(output("buildah", "inspect", "--type=image", "vllm-graft:cpu"))["Docker"]["config"]
     assert (config["User"], config["Labels"]["org.opencontainers.image.title"]) == ("10001", "vllm-graft")
