@@ -1,5 +1,6 @@
 """Each patch has a symptom: code that runs on the patched tree, and fails on one that lacks just that patch."""
 
+import functools
 import textwrap
 
 import pytest
@@ -40,6 +41,12 @@ SYMPTOMS = {
     "engine_config": "assert like_transformers('llama').llm_engine.cache_config.enable_prefix_caching",
     "hf_config": "like_transformers('llama')",
     "hf_tokenizer": "like_transformers('llama')",
+    "new_fastapi": """
+        import warnings
+        from vllm.entrypoints.openai import api_server
+        args = api_server.make_arg_parser(api_server.FlexibleArgumentParser()).parse_args(["--disable-fastapi-docs"])
+        warnings.filterwarnings("error", "The `docs_url` parameter is deprecated")
+        assert not {"/docs", "/redoc"} & {getattr(route, "path", "") for route in api_server.build_app(args).routes}""",
     "new_torch": "import torch; vars(torch.jit).pop('script', None); import vllm",
     "new_triton": "from vllm.triton_utils import libentry, maybe_set_triton_cache_manager as m; m()",
     "no_sphinx": """
@@ -142,6 +149,7 @@ FEATURES = {"enable_triton", "tune_tiles", "pregathered_attention", "partitioned
 MARKS = {name: [] if name in FEATURES else [pytest.mark.slow] for name in SYMPTOMS}
 MARKS["old_torch"] = [pytest.mark.floor, pytest.mark.skipif(torch.__version__ >= "2.2", reason="shows on torch 2.1")]
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the symptoms are a CPU's")
+on_the_patched_tree = functools.cache(python)  # several patches share a symptom
 
 
 def test_every_patch_has_a_symptom():
@@ -152,5 +160,5 @@ def test_every_patch_has_a_symptom():
 def test_it_is_needed_and_works(name, tmp_path):
     tiny.checkpoint("llama")
     code = PRELUDE + textwrap.dedent(SYMPTOMS[name])
-    assert (result := python(code)).returncode == 0, result.stdout
+    assert (result := on_the_patched_tree(code)).returncode == 0, result.stdout
     assert python(code, tree_without(name, tmp_path).parent).returncode == 1
