@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # the cores go to pytest's workers
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles vLLM anew
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > 86_400:  # httpcore2 2.19 overflows on one of 25 days or more
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -51,20 +52,21 @@ def test_a_fresh_clone(clone, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installation_outside_the_checkout(clone, tmp_path, source):
+    """It borrows this environment's libraries, which are gigabytes. `test_a_fresh_clone` installs them."""
+
     def run(*command):
         subprocess.run(command, env=outside(tmp_path), cwd=tmp_path, check=True)
 
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", clone)  # by way of the source release
     run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/python", clone / "scripts/cpu_torch.py")
+    (next(tmp_path.glob("venv/lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     package = next(tmp_path.glob("dist/*.whl")) if source == "wheel" else f"git+file://{clone}"
     run("venv/bin/pip", "install", "--quiet", "--no-compile", package)
     shutil.rmtree(clone)
     with serve(command=["venv/bin/vllm-graft", "serve"], env=outside(tmp_path), cwd=tmp_path) as server:
         assert_answers(server)
     assert (tmp_path / "cache/vllm-graft/vllm/0.6.3/vllm.graft").exists()
-    shutil.rmtree(tmp_path / "venv")
 
 
 def test_an_installed_vllm_is_never_edited_unasked(tmp_path):
