@@ -29,6 +29,7 @@ def test_it_gives_transformers_tokens(name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has real graphs")
 def test_a_captured_batch_serves_later_steps():
     result = python("from tests.support.graphs import check; check()", VLLM_GRAFT_TRITON="1")
