@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
+import openai.lib.streaming.chat
 import PIL.Image
 import pydantic
 import pytest
