@@ -130,7 +130,7 @@ def test_the_submission_on_a_stand_in_for_the_platform(debian, tmp_path, request
     with running("localhost/submitted", platform["command"], tmp_path / "log", *options) as beside:
         for note in notes.iterdir():  # those of the checks at start-up
             note.unlink()
-        print(conformance(beside, "-k", "not whole"))  # of the tests that run both ways, the streamed ones
+        print(conformance(beside))
     assert "Device: Iluvatar BI-V100" in (tmp_path / "log").read_text()
     for op in ("linear", "silu_and_mul", "all_reduce"):
         assert len(list(notes.glob(f"* {op} ipc=1"))) == 4
